@@ -1,0 +1,145 @@
+"""Ranks and devices: joining the group, agreeing on small things, and stopping together."""
+
+import ctypes
+import os
+import signal
+import sys
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from tqdm import tqdm
+
+from .errors import Interrupted, UserError
+
+T = TypeVar("T")
+
+# Ranks wait for one another's slow work on a gloo group of their own, so that NCCL's watchdog never sees the wait.
+# The limit can be this long because a rank that dies closes its sockets, which ends the wait at once.
+_PATIENCE = timedelta(days=7)
+_control_group: Any = None
+_stop_signal = 0
+
+
+def join_ranks() -> None:
+    """Start the process group. Plain `python` is a group of one, so every run takes the same path."""
+    global _control_group
+    for number in (signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(number, _note_signal)
+    on_gpu = torch.cuda.is_available()
+    if on_gpu:
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+    else:
+        _reuse_freed_memory()
+    alone: dict[str, Any] = {} if "MASTER_ADDR" in os.environ and "RANK" in os.environ else _group_of_one()
+    dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo", timeout=timedelta(minutes=30), **alone)
+    _control_group = dist.new_group(backend="gloo", timeout=_PATIENCE)
+
+
+def _group_of_one() -> dict[str, Any]:
+    return {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+
+
+def _reuse_freed_memory() -> None:
+    """glibc hands large blocks back to the kernel at once, and a CPU step then spends its time on page faults."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        trim_threshold, mmap_threshold = -1, -3
+        mallopt(trim_threshold, 256 << 20)
+        mallopt(mmap_threshold, 32 << 20)
+
+
+def _note_signal(number: int, _frame: object) -> None:
+    global _stop_signal
+    _stop_signal = number
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def is_main() -> bool:
+    return rank() == 0
+
+
+def device() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def control_group() -> Any:
+    return _control_group
+
+
+def say(text: str) -> None:
+    """Print once, whatever the number of ranks, and above any progress bar."""
+    if is_main():
+        tqdm.write(text)
+        sys.stdout.flush()
+
+
+def warn(text: str) -> None:
+    if is_main():
+        tqdm.write(f"warning: {text}", file=sys.stderr)
+
+
+def progress_bar(label: str, total: int, done: int = 0) -> tqdm:
+    # A job's log file keeps every refresh, so it gets few.
+    interval = 0.5 if sys.stderr.isatty() else 30
+    return tqdm(desc=label, total=total, initial=done, disable=not is_main(), mininterval=interval, leave=False)
+
+
+def gather(value: T) -> list[T]:
+    """Every rank's value, in the order of the ranks."""
+    if world_size() == 1:
+        return [value]
+    values: list[Any] = [None] * world_size()
+    dist.all_gather_object(values, value, group=_control_group)
+    return values
+
+
+def sum_over_ranks(*numbers: float) -> list[float]:
+    totals = torch.tensor(numbers, dtype=torch.float64)
+    if world_size() > 1:
+        dist.all_reduce(totals, group=_control_group)
+    return totals.tolist()
+
+
+def together(work: Callable[[], T]) -> list[T]:
+    """Every rank's result of `work`. If it fails on any rank, it fails on all, with the same message."""
+    outcome: Any
+    try:
+        outcome = work()
+    except (UserError, Interrupted, OSError) as error:
+        outcome = error
+    outcomes = gather(outcome)
+    for outcome in outcomes:
+        if isinstance(outcome, Exception):
+            raise outcome
+    return outcomes
+
+
+def on_main(work: Callable[[], T]) -> T:
+    """Do `work` on the first rank while the others wait, however long it takes. All get its result or its error."""
+    results: list[Any] = together(work if is_main() else lambda: None)
+    return results[0]
+
+
+def stop_requested() -> bool:
+    """Whether any rank got SIGTERM or SIGUSR1. Every rank must ask at the same point."""
+    return sum_over_ranks(_stop_signal)[0] > 0
+
+
+def stop_if_requested() -> None:
+    if stop_requested():
+        raise Interrupted
+
+
+def stop_alone_if_requested() -> None:
+    """For long work inside `on_main` or `together`, which pass the interruption on to the other ranks."""
+    if _stop_signal:
+        raise Interrupted
