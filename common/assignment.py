@@ -1,0 +1,170 @@
+"""Which layers of a model a scheme quantizes, and how. It needs only their names and shapes."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from common.errors import UserError, did_you_mean
+from common.formats import BLOCK, Spec
+from common.presets import STOCK_EXCLUSIONS
+from common.schemes import CLASSES_WITHOUT_QUANTIZERS, Rule, Scheme
+
+SMALLER_GROUPS = (64, 32)
+SPARED_ROLES = {"head": "output head", "embedding": "embedding", "router": "MoE router"}
+
+
+class Layer(NamedTuple):
+    name: str
+    shape: tuple[int, ...]  # [..., N, K]
+    role: str  # "projection", "head", "embedding" or "router"
+
+
+@dataclass
+class Assignment:
+    weights: dict[str, Spec] = field(default_factory=dict)
+    inputs: dict[str, Spec] = field(default_factory=dict)
+    kv: dict[str, Spec] = field(default_factory=dict)
+    left_alone: dict[str, str] = field(default_factory=dict)  # why
+    notices: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Choice:
+    """What the rules so far say about one quantizer."""
+
+    kind: str
+    role: str
+    enabled: bool = False
+    format_rule: Rule | None = None
+    why_not: str = "matched by no rule"
+
+
+def matches(pattern: str, name: str) -> bool:
+    """A `re:` pattern matches from the start of the name; a name or glob matches any run of its dotted parts."""
+    if not pattern.startswith("re:"):
+        return fnmatchcase(f".{name}.", f"*.{pattern}.*")
+    try:
+        return re.match(pattern.removeprefix("re:"), name) is not None
+    except (re.error, OverflowError) as error:
+        raise UserError(f"The pattern {pattern!r} is not a valid regular expression: {error}.") from None
+
+
+def assign(scheme: Scheme, layers: list[Layer], attention: list[str], ignore: list[str]) -> Assignment:
+    ignored = {}
+    names = [*(layer.name for layer in layers), *attention]
+    for pattern in ignore:
+        if not (matched := [name for name in names if matches(pattern, name)]):
+            hint = did_you_mean(pattern, {name.rpartition(".")[2] for name in names})
+            raise UserError(f"--ignore {pattern!r} matches no layer.{hint} Names look like {names[len(layers) // 2]}.")
+        ignored |= dict.fromkeys(matched, f"--ignore {pattern}")
+
+    choices = apply_rules(scheme, layers, attention)
+    result = Assignment()
+    shrunk: Counter[tuple[int, int | None]] = Counter()
+    for layer in layers:
+        weight = choices[f"{layer.name}.weight_quantizer"]
+        if layer.name not in ignored:
+            if wanted := chosen_spec(scheme, choices, f"{layer.name}.weight_quantizer"):
+                flexible = bool(weight.format_rule and weight.format_rule.default_group and wanted.is_integer)
+                result.weights[layer.name] = spec = fitted(wanted, layer, flexible)
+                if spec != wanted:
+                    shrunk[layer.shape[-1], spec.group_size] += 1
+            if wanted := chosen_spec(scheme, choices, f"{layer.name}.input_quantizer"):
+                result.inputs[layer.name] = fitted(wanted, layer, flexible=False)
+        if layer.name not in result.weights and layer.name not in result.inputs:
+            result.left_alone[layer.name] = ignored.get(layer.name, weight.why_not)
+    for name in (name for name in attention if name not in ignored):
+        keys, values = (chosen_spec(scheme, choices, f"{name}.{which}_bmm_quantizer") for which in "kv")
+        if keys != values:
+            raise UserError(
+                f"--quant_cfg {scheme.name} quantizes only one of the keys and values of {name}, and engines cache "
+                "both alike. Match both, as '*[kv]_bmm_quantizer' does."
+            )
+        if keys:
+            result.kv[name] = keys
+
+    if not (result.weights or result.inputs or result.kv):
+        reasons = ", ".join(f"{count} x {why}" for why, count in Counter(result.left_alone.values()).most_common(5))
+        raise UserError(
+            f"--quant_cfg {scheme.name} quantizes nothing in this model ({reasons}). Change it or --ignore."
+        )
+    if shrunk:
+        uses = "; ".join(f"groups of {size} in {n} layers of width {width}" for (width, size), n in shrunk.items())
+        result.notices.append(f"The default group does not divide every layer's width, so this run uses {uses}.")
+    return result
+
+
+def apply_rules(scheme: Scheme, layers: list[Layer], attention: list[str]) -> dict[str, Choice]:
+    choices = {f"{name}.{which}_bmm_quantizer": Choice("kv", "attention") for name in attention for which in "kv"}
+    for name, _, role in layers:
+        for kind in ("weight",) if role == "embedding" else ("weight", "input"):
+            choices[f"{name}.{kind}_quantizer"] = Choice(kind, role, why_not=SPARED_ROLES.get(role, Choice.why_not))
+    for rule in scheme.rules:
+        # A recipe gives thousands of exact names for a large model; looking them up keeps this linear.
+        names = [rule.pattern] if rule.pattern in choices else [n for n in choices if fnmatchcase(n, rule.pattern)]
+        matched = [choices[name] for name in names if rule.parent_class in (None, class_of(choices[name].role))]
+        if not matched and not may_match_nothing(rule):
+            raise UserError(
+                f"--quant_cfg {scheme.name}: the rule {rule.pattern!r} matches nothing. It must match the whole of a "
+                f"name that ends in weight_quantizer, input_quantizer or [kv]_bmm_quantizer, such as "
+                f"{layers[len(layers) // 2].name}.weight_quantizer."
+            )
+        names_them = not rule.built_in and all(choice.role != "projection" for choice in matched)
+        for choice in matched:
+            choice.format_rule = rule if rule.specs else choice.format_rule
+            if not rule.enable:
+                choice.enabled = False
+                choice.why_not = SPARED_ROLES.get(choice.role, f"disabled by rule {rule.pattern}")
+            elif names_them or choice.role not in SPARED_ROLES:
+                # A wide pattern such as "*self_attn*" is about the projections: only its own rule takes the cache.
+                choice.enabled |= choice.kind != "kv" or rule.built_in or names_them
+    return choices
+
+
+def class_of(role: str) -> str | None:
+    return {"embedding": "nn.Embedding", "attention": None}.get(role, "nn.Linear")
+
+
+def may_match_nothing(rule: Rule) -> bool:
+    """Files written for ModelOpt switch off a stock list of things that few models have."""
+    stock = rule.pattern in STOCK_EXCLUSIONS or rule.pattern.endswith("output_quantizer")
+    return rule.built_in or (
+        not rule.enable and (stock or bool(CLASSES_WITHOUT_QUANTIZERS.fullmatch(rule.parent_class or "")))
+    )
+
+
+def chosen_spec(scheme: Scheme, choices: dict[str, Choice], quantizer: str) -> Spec | None:
+    choice = choices.get(quantizer)
+    if choice is None or not choice.enabled:
+        return None
+    if choice.format_rule is None or choice.format_rule.specs is None:
+        raise UserError(
+            f"--quant_cfg {scheme.name}: a rule enables {quantizer}, but none gives it a cfg. Add one, or narrow the "
+            "rule's pattern."
+        )
+    spec = choice.format_rule.specs[choice.kind]
+    if isinstance(spec, str):
+        raise UserError(f"{spec} The rule matches {quantizer}; narrow its pattern if that is not meant.")
+    return spec
+
+
+def fitted(spec: Spec, layer: Layer, flexible: bool) -> Spec:
+    """`spec`, with a smaller group if the layer's width needs one and the user did not choose the group."""
+    *experts, rows, width = layer.shape
+    leave_out = f"leave it out with --ignore {layer.name.rpartition('.')[2]}"
+    if spec.per == "block" and experts and layer.name.endswith("gate_up_proj") and rows % (2 * BLOCK):
+        raise UserError(
+            f"{layer.name} is stored as two halves of {rows // 2} rows, and a block of {BLOCK} would straddle them. "
+            f"Use FP8 per channel, or {leave_out}."
+        )
+    if spec.group_size is None:
+        return spec
+    for size in (spec.group_size, *(SMALLER_GROUPS if flexible else ())):
+        if width % size == 0:
+            return replace(spec, group_size=size)
+    fix = "Choose a --group_size (or a rule's block_sizes) that divides it, or -1 for per channel"
+    if not spec.is_integer:
+        fix = "Choose a format per channel, or integer weights and a --group_size"
+    raise UserError(f"{layer.name} has a width of {width}, which does not fit {spec}. {fix}; or {leave_out}.")
