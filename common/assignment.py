@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from common.errors import UserError, did_you_mean
-from common.formats import BLOCK, Spec
-from common.presets import STOCK_EXCLUSIONS
-from common.schemes import CLASSES_WITHOUT_QUANTIZERS, Rule, Scheme
+from .errors import UserError, did_you_mean
+from .formats import BLOCK, Spec
+from .presets import DEFAULT_GROUP, STOCK_EXCLUSIONS
+from .schemes import CLASSES_WITHOUT_QUANTIZERS, Rule, Scheme
 
 SMALLER_GROUPS = (64, 32)
 SPARED_ROLES = {"head": "output head", "embedding": "embedding", "router": "MoE router"}
@@ -41,28 +41,28 @@ class Choice:
     why_not: str = "matched by no rule"
 
 
-def matches(pattern: str, name: str) -> bool:
+def matches(pattern: str, name: str, origin: str = "The pattern") -> bool:
     """A `re:` pattern matches from the start of the name; a name or glob matches any run of its dotted parts."""
     if not pattern.startswith("re:"):
         return fnmatchcase(f".{name}.", f"*.{pattern}.*")
     try:
         return re.match(pattern.removeprefix("re:"), name) is not None
     except (re.error, OverflowError) as error:
-        raise UserError(f"The pattern {pattern!r} is not a valid regular expression: {error}.") from None
+        raise UserError(f"{origin} {pattern!r} is not a valid regular expression: {error}.") from None
 
 
 def assign(scheme: Scheme, layers: list[Layer], attention: list[str], ignore: list[str]) -> Assignment:
-    ignored = {}
+    ignored: dict[str, str] = {}
     names = [*(layer.name for layer in layers), *attention]
     for pattern in ignore:
-        if not (matched := [name for name in names if matches(pattern, name)]):
+        if not (matched := [name for name in names if matches(pattern, name, "--ignore")]):
             hint = did_you_mean(pattern, {name.rpartition(".")[2] for name in names})
             raise UserError(f"--ignore {pattern!r} matches no layer.{hint} Names look like {names[len(layers) // 2]}.")
         ignored |= dict.fromkeys(matched, f"--ignore {pattern}")
 
     choices = apply_rules(scheme, layers, attention)
     result = Assignment()
-    shrunk: Counter[tuple[int, int | None]] = Counter()
+    shrunk: dict[int, int | None] = {}
     for layer in layers:
         weight = choices[f"{layer.name}.weight_quantizer"]
         if layer.name not in ignored:
@@ -70,7 +70,7 @@ def assign(scheme: Scheme, layers: list[Layer], attention: list[str], ignore: li
                 flexible = bool(weight.format_rule and weight.format_rule.default_group and wanted.is_integer)
                 result.weights[layer.name] = spec = fitted(wanted, layer, flexible)
                 if spec != wanted:
-                    shrunk[layer.shape[-1], spec.group_size] += 1
+                    shrunk[layer.shape[-1]] = spec.group_size
             if wanted := chosen_spec(scheme, choices, f"{layer.name}.input_quantizer"):
                 result.inputs[layer.name] = fitted(wanted, layer, flexible=False)
         if layer.name not in result.weights and layer.name not in result.inputs:
@@ -91,8 +91,8 @@ def assign(scheme: Scheme, layers: list[Layer], attention: list[str], ignore: li
             f"--quant_cfg {scheme.name} quantizes nothing in this model ({reasons}). Change it or --ignore."
         )
     if shrunk:
-        uses = "; ".join(f"groups of {size} in {n} layers of width {width}" for (width, size), n in shrunk.items())
-        result.notices.append(f"The default group does not divide every layer's width, so this run uses {uses}.")
+        uses = "; ".join(f"groups of {size} where it is {width}" for width, size in sorted(shrunk.items()))
+        result.notices.append(f"Groups of {DEFAULT_GROUP} do not divide every layer's width. Using {uses}.")
     return result
 
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from common.formats import BLOCK, FORMATS, Spec
+from .formats import BLOCK, FORMATS, Spec
 
 DEFAULT_GROUP = 128
 MICROSCALED = {name: Spec(name, "group", grid.group_size) for name, grid in FORMATS.items() if grid.group_size}

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from common.errors import UserError, did_you_mean
-from common.formats import BLOCK, FORMATS, Spec
-from common.presets import INPUT_FORMATS, NAMED_FORMATS, NEAREST, PRESETS, STOCK_EXCLUSIONS, WEIGHT_FORMATS, Preset
-from common.textfiles import read_settings
+from .errors import UserError, did_you_mean
+from .formats import BLOCK, FORMATS, Spec
+from .presets import INPUT_FORMATS, NAMED_FORMATS, NEAREST, PRESETS, STOCK_EXCLUSIONS, WEIGHT_FORMATS, Preset
+from .textfiles import read_settings
 
 GRAMMAR = re.compile(rf"({'|'.join(WEIGHT_FORMATS)})_W(?:_({'|'.join(INPUT_FORMATS)})_A)?(?:_(FP8)_KV)?")
 QUANTIZERS = {"weight": "weight_quantizer", "input": "input_quantizer", "kv": "_bmm_quantizer"}
@@ -19,6 +19,11 @@ NUMBER_FORMATS = {  # by num_bits and scale_bits
     **{("e4m3", "None"): "FP8", ("e2m1", "e4m3"): "NVFP4", ("e2m1", "e8m0"): "MXFP4", ("e4m3", "e8m0"): "MXFP8"},
 }
 FIXED_FIELDS = {"fake_quant": True, "unsigned": False, "narrow_range": False, "rotate": False, "calibrator": "max"}
+LIMITS = {
+    "weight": "A weight's scales are stored, so it cannot be dynamic.",
+    "input": "Inputs are symmetric, 8-bit or FP4, and either static per tensor or dynamic per token or group.",
+    "kv": "The KV cache is FP8 with a static scale per tensor.",
+}
 CLASSES_WITHOUT_QUANTIZERS = re.compile(r"nn\.(\w*Norm(\dd)?|LeakyReLU)")
 
 
@@ -119,7 +124,7 @@ def scheme_from_rules(content: Any, name: str) -> Scheme:
     if "algorithm" not in content:
         return Scheme(name, rules)
     algorithm = content["algorithm"] or "max"  # null is ModelOpt's "no calibration": scales from the largest values
-    fields = algorithm if isinstance(algorithm, dict) else {"method": algorithm}
+    fields: dict[str, Any] = algorithm if isinstance(algorithm, dict) else {"method": algorithm}
     method = ALGORITHMS.get(str(fields.get("method")))
     if method is None:
         raise UserError(f"{where}: the algorithm {algorithm!r} is not supported. Use one of {', '.join(ALGORITHMS)}.")
@@ -207,12 +212,7 @@ def described_specs(cfg: Any, where: str) -> dict[str, Spec | str]:
     per = "block" if "-2" in blocks else "group" if size else "channel" if by_row else "tensor"
     spec = Spec(name, per, size if per == "group" else None, bool(symmetric))
     dynamic = "dynamic" in (cfg.get("type"), blocks.get("type"))
-    specs: dict[str, Spec | str] = {
-        "weight": f"{where}: type dynamic is not supported for {name} weights, whose scales are stored. Remove it.",
-        "input": f"{where}: {cfg} cannot apply to inputs. They are symmetric, 8-bit or NVFP4 or MXFP4, and either "
-        "static per tensor, or `type: dynamic` with block_sizes {-1: null} (per token) or {-1: <group>}.",
-        "kv": f"{where}: {cfg} cannot apply to the KV cache, which is e4m3 with a static scale per tensor.",
-    }
+    specs: dict[str, Spec | str] = {kind: f"{where}: {cfg} is not supported. {why}" for kind, why in LIMITS.items()}
     if fixed_size or not dynamic:
         specs["weight"] = spec
     if name in INPUT_FORMATS and symmetric and per != "block" and cfg.get("axis") is None and dynamic == by_row:
