@@ -25,7 +25,7 @@ def test_a_character_may_span_blocks():
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("one\nпривет всем".encode("cp1251"), "line 2: this is not UTF-8"),
+        (("one\n" + "привет всем").encode("cp1251"), "line 2: this is not UTF-8"),
         ("one\n日本語のテキスト".encode("shift_jis"), "line 2: this is not UTF-8"),
         ("café\n\n".encode() + b"caf\xe9", "line 3: this is not UTF-8"),
         (b"PK\x03\x04\x00\x00\x00\x00", "binary"),

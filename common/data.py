@@ -1,0 +1,290 @@
+"""From the data flags to documents: which rows train, which are held out, how sources mix, and a summary of it."""
+
+import codecs
+import hashlib
+import os
+import random
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import count, groupby, islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
+
+import numpy as np
+
+from . import process
+from .errors import UserError
+from .rows import IGNORED, Document, LeftOut, folded, parse_columns
+from .sources import Source, find_source, read_source
+from .token_cache import Encoder, Row, TokenFile, cached, digest
+
+if TYPE_CHECKING:
+    from .flags import StageFlags
+
+_MOST_HELD_OUT, _ONE_IN = 256, 20
+
+
+class _Part(NamedTuple):
+    """Some rows of one source."""
+
+    source: Source
+    file: TokenFile
+    rows: np.ndarray
+
+    def column(self, name: str) -> np.ndarray:
+        return self.file.index[name][self.rows]
+
+
+class Documents:
+    """Memory-mapped documents, in the order of their sources and files."""
+
+    def __init__(self, parts: list[_Part]) -> None:
+        self._parts = parts
+        self._starts = np.cumsum([0] + [len(part.rows) for part in parts]).tolist()
+        self.lengths = np.concatenate([np.zeros(0, np.int64)] + [part.column("length") for part in parts])
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, index: int) -> Document:
+        index = range(len(self))[index]
+        which = bisect_right(self._starts, index) - 1
+        return self._parts[which].file.document(self._parts[which].rows[index - self._starts[which]])
+
+
+@dataclass
+class Data:
+    train: Documents
+    eval: Documents
+    summary: str
+    fingerprint: str  # of the tokens and labels selected
+    stream: Callable[[int], Iterator[tuple[int, Document]]] | None  # from a position: (next position, document), ...
+
+
+def cache_folder(flags: "StageFlags") -> Path:
+    home = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
+    return Path(flags.cache_dir or home).expanduser() / "nanoqat"
+
+
+def prepare_data(flags: "StageFlags", tokenizer: Any, vocab_size: int, *, training: bool, evaluating: bool) -> Data:
+    """Every rank calls this, and gets the same data."""
+    _check(flags)
+    encoder = Encoder(tokenizer, vocab_size, flags.model_max_length, parse_columns(flags.columns))
+    train_sources, eval_sources = process.on_main(lambda: _find_sources(flags, evaluating))
+    results: list[Data] = []
+
+    def select() -> str:
+        if not results:
+            results.append(_select(flags, encoder, train_sources, eval_sources, training, evaluating))
+        return results[0].fingerprint
+
+    process.on_main(select)
+    # The others find the cache filled, unless they are on a node with a disk of its own.
+    if len(set(process.together(select))) > 1:
+        raise UserError("The nodes see different data under the same names. Give them all the same files.")
+    return results[0]
+
+
+def describe_row(document: Document, tokenizer: Any) -> str:
+    """The row as text, with what is learned between ⟦ and ⟧."""
+    spans = groupby(zip(document.ids.tolist(), document.labels != IGNORED, strict=True), key=lambda pair: pair[1])
+    texts = ((learned, tokenizer.decode([token for token, _ in span])) for learned, span in spans)
+    return "".join(f"⟦{text}⟧" if learned else text for learned, text in texts)
+
+
+def _check(flags: "StageFlags") -> None:
+    weights = flags.dataset_weights
+    if weights and (len(weights) != len(flags.dataset) or not all(0 < weight < np.inf for weight in weights)):
+        raise UserError(f"--dataset_weights {weights}: give a positive number for each of --dataset {flags.dataset}.")
+    try:
+        codecs.lookup(flags.encoding or "utf-8")
+    except LookupError:
+        raise UserError(f"--encoding {flags.encoding} is unknown. Examples are utf-8, cp1251 and shift_jis.") from None
+
+
+def _find_sources(flags: "StageFlags", evaluating: bool) -> tuple[list[Source], list[Source]]:
+    eval_names = (flags.eval_dataset or (flags.dataset if flags.eval_split else [])) if evaluating else []
+    groups = []
+    for flag, names in (("dataset_split", flags.dataset), ("eval_split", eval_names)):
+        split, for_eval = getattr(flags, flag), flag == "eval_split"
+        sources = [find_source(name, flags.dataset_config, split, for_eval, cache_folder(flags)) for name in names]
+        if split and names and not any(source.splits for source in sources):
+            raise UserError(f"--{flag} {split}: {names[0]} has no splits, as folders and hub data do. Drop the flag.")
+        groups.append(sources)
+    if flags.dataset_config and flags.dataset and not any(source.config for source in groups[0] + groups[1]):
+        raise UserError(f"--dataset_config {flags.dataset_config}: {flags.dataset[0]} has no configs. Drop the flag.")
+    return groups[0], groups[1]
+
+
+def _rows(flags: "StageFlags", encoder: Encoder, source: Source, lazily: bool, skip: int = 0) -> Iterator[Row]:
+    return encoder.rows(read_source(source, encoder.columns, flags.encoding, flags.cache_dir, lazily), skip)
+
+
+def _load(flags: "StageFlags", encoder: Encoder, source: Source, limit: int) -> _Part:
+    """The first `limit` usable rows of a source, or all of them."""
+    split = source.splits if source.kind != "files" else None  # which files are read is in the stamp
+    path = (
+        cache_folder(flags)
+        / f"{digest(source.stamp, source.config, split, encoder.identity, flags.encoding, limit)}.tokens"
+    )
+    file = cached(path, _rows(flags, encoder, source, lazily=limit > 0), limit)
+    if not len(file.index):
+        reasons = "; ".join(_left_out(file)) or "it is empty"
+        raise UserError(f"{source.name} has nothing to learn from: {reasons}. Give rows with text, answers or labels.")
+    return _Part(source, file, np.arange(len(file.index)))
+
+
+def _select(
+    flags: "StageFlags",
+    encoder: Encoder,
+    train_sources: list[Source],
+    eval_sources: list[Source],
+    training: bool,
+    evaluating: bool,
+) -> Data:
+    held = _first([_load(flags, encoder, source, flags.eval_size) for source in eval_sources], flags.eval_size)
+    weights = flags.dataset_weights or [1.0] * len(train_sources)
+    holding_out = evaluating and not eval_sources
+    wanted = flags.train_size or (max(flags.calib_size, 1) if flags.streaming else 0)
+    train = []
+    quotas = _shares(flags.eval_size or _MOST_HELD_OUT, weights) if holding_out else [0] * len(weights)
+    for source, quota in zip(train_sources, quotas, strict=True):
+        part = _load(flags, encoder, source, max(wanted + quota, _ONE_IN * quota) if wanted else 0)
+        # They are drawn from the head of the source, so that they do not depend on how much of it is read.
+        head = min(len(part.rows), _ONE_IN * quota)
+        size = quota if flags.eval_size else min(quota, max(1, round(head / _ONE_IN)), len(part.rows) - 1)
+        if holding_out and (size >= len(part.rows) or (not size and len(train_sources) == 1)):
+            raise UserError(
+                f"{source.name} has {len(part.rows)} usable rows, too few to hold out {max(size, 1)} and keep some. "
+                "Give more data, a smaller --eval_size or --model_max_length, an --eval_dataset, or --do_eval false."
+            )
+        chosen = np.array(sorted(random.Random(flags.seed).sample(range(head), size if holding_out else 0)), np.int64)
+        held += [part._replace(rows=chosen)] if holding_out else []
+        train.append(part._replace(rows=np.delete(part.rows, chosen)))
+    if holding_out and train and not any(len(part.rows) for part in held):
+        raise UserError("Each --dataset has one usable row, so none can be held out. Give an --eval_dataset.")
+    _check_columns_used(flags, encoder, train + held)
+
+    title, stream, versions = "Training data" if training else "Calibration data", None, []
+    if flags.streaming and train:
+        rows_from = _interleave(flags, encoder, train, held if holding_out else [], weights)
+        size = min(max(flags.calib_size, 1), flags.train_size or wanted, sum(len(part.rows) for part in train))
+        key = digest([(part.file.path, part.rows.tolist()) for part in train], weights, flags.train_size, size)
+        start = cached(cache_folder(flags) / f"{key}.tokens", (row for _, row in rows_from(0)), size)
+        sources, train = train, [_Part(train_sources[0], start, np.arange(size))]
+        title, versions = f"{title}, the start of a stream", [each.version for each in train_sources]
+
+        def stream(position: int) -> Iterator[tuple[int, Document]]:
+            return ((after, cast(Document, row.document)) for after, row in rows_from(position))
+    else:
+        sources = train = (
+            _mix(train, flags.train_size, weights) if flags.dataset_weights else _first(train, flags.train_size)
+        )
+
+    lines = _summary(title, train, sources)
+    lines += _summary("Evaluation data, held out", held, []) if holding_out else _summary("Evaluation data", held, held)
+    notes = sorted({notice for part in sources + held for notice in part.file.report["notices"]})
+    if not holding_out and any(one.source == other.source for one in sources for other in held):
+        notes.append("the evaluation rows are among the training rows")
+    if flags.eval_dataset and not evaluating:
+        notes.append("--eval_dataset is not read, since nothing is evaluated")
+    hashes = [hashlib.sha256(b"".join(part.column("digest").tobytes() for part in parts)) for parts in (train, held)]
+    # Of the rows that a stream has yet to read, only the version of their source is known.
+    fingerprint = digest([each.hexdigest() for each in hashes], versions)
+    summary = "\n".join(lines + [f"Note: {note}." for note in notes])
+    return Data(Documents(train), Documents(held), summary, fingerprint, stream)
+
+
+def _check_columns_used(flags: "StageFlags", encoder: Encoder, parts: list[_Part]) -> None:
+    """Sources without the named columns are read by the usual names, but a misspelt name must not pass for that."""
+    used = sorted({name for part in parts for name in part.file.report["columns"]})
+    for pair, (field, column) in zip(flags.columns, encoder.columns, strict=True):
+        if parts and column not in map(folded, used):
+            raise UserError(f"--columns {pair}: no row has its {field} there; the rows use {used}. Correct or drop it.")
+
+
+def _shares(total: int, weights: list[float]) -> list[int]:
+    return np.diff(np.round(np.cumsum([0, *weights]) / (sum(weights) or 1) * total)).astype(int).tolist()
+
+
+def _first(parts: list[_Part], total: int) -> list[_Part]:
+    """`total` rows, taken from the parts in turn; all if it is 0."""
+    if not total or not parts:
+        return parts
+    turns = np.sort(np.concatenate([np.arange(len(part.rows)) * len(parts) + at for at, part in enumerate(parts)]))
+    sizes = np.bincount(turns[:total] % len(parts), minlength=len(parts))
+    return [part._replace(rows=part.rows[:size]) for part, size in zip(parts, sizes, strict=True)]
+
+
+def _mix(parts: list[_Part], total: int, weights: list[float]) -> list[_Part]:
+    """Each part thinned or repeated evenly to its share of `total` rows, or of as many as there are."""
+    mixed = []
+    for part, size in zip(parts, _shares(total or sum(len(part.rows) for part in parts), weights), strict=True):
+        rows = part.rows[:size] if total else part.rows
+        mixed.append(part._replace(rows=rows[np.arange(size) * len(rows) // max(size, 1)]))
+    return mixed
+
+
+def _interleave(
+    flags: "StageFlags", encoder: Encoder, heads: list[_Part], held: list[_Part], weights: list[float]
+) -> Callable[[int], Iterator[tuple[int, Row]]]:
+    """Endless rows from a position, which counts the rows read, used or not, so that a resume can skip them cheaply."""
+    hidden = [set(part.column("number").tolist()) for part in held] or [set() for _ in heads]
+    bounds = (np.cumsum(weights) / sum(weights))[:-1].tolist()
+    ends: list[int | None] = [None] * len(heads)
+    if flags.train_size:
+        sizes = _shares(flags.train_size, weights)
+        heads = [head._replace(rows=head.rows[: max(size, 1)]) for head, size in zip(heads, sizes, strict=True)]
+        ends = [int(head.column("number")[-1]) + 1 for head in heads]
+    reported = {reason for head in heads for reason in head.file.report["left_out"]}
+
+    def turn(position: int) -> int:
+        # Multiples of the golden ratio spread evenly, so every stretch of the stream has close to the right mix.
+        return bisect_right(bounds, position * 0.6180339887498949 % 1)
+
+    def endless(which: int, skip: int) -> Iterator[Row | None]:
+        while True:
+            length = 0
+            for row in islice(_rows(flags, encoder, heads[which].source, True, skip), ends[which]):
+                length += 1
+                if row.number >= skip:
+                    yield None if row.number in hidden[which] else row
+            if not length:
+                raise UserError(f"{heads[which].source.name} became empty during the run. Restore it.")
+            skip = skip % length if skip > length else 0
+
+    def rows_from(start: int) -> Iterator[tuple[int, Row]]:
+        done = Counter(map(turn, range(start)))
+        readers = [endless(which, done[which]) for which in range(len(heads))]
+        for position in count(start):
+            row = next(readers[turn(position)])
+            if row and isinstance(row.document, Document):
+                yield position + 1, row
+            elif row and isinstance(row.document, LeftOut) and row.document.reason not in reported:
+                reported.add(row.document.reason)
+                process.warn(f"{row.place} is left out {row.document.reason}, as are any later rows like it")
+
+    return rows_from
+
+
+def _left_out(file: TokenFile) -> list[str]:
+    reasons = file.report["left_out"].items()
+    return [f"{number:,} left out {reason} (first: {place})" for reason, (number, place) in reasons]
+
+
+def _summary(title: str, parts: list[_Part], sources: list[_Part]) -> list[str]:
+    if not parts:
+        return []
+    tokens, labelled, cut = (sum(p.column(name).sum() for p in parts) for name in ("length", "labelled", "truncated"))
+    size = sum(len(part.rows) for part in parts)
+    lines = [f"{title}: {size:,} rows, {tokens:,} tokens, {labelled / tokens:.0%} with labels, {cut:,} rows truncated"]
+    for part in sources:
+        distinct = np.count_nonzero(np.diff(part.rows, prepend=-1))
+        repeats = f" ({distinct:,} different ones)" if distinct < len(part.rows) else ""
+        columns = ", ".join(part.file.report["columns"])
+        rows = f"{len(part.rows):,} rows{repeats}" if sources is parts else f"{len(part.file.index):,} rows checked,"
+        facts = [f"{rows} {f'from {columns}' if columns else 'cut from running text'}", part.source.note]
+        lines.append(f"  {part.source.name}: {'; '.join(filter(None, facts + _left_out(part.file)))}")
+    return lines
