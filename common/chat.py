@@ -8,6 +8,7 @@ stands before and after the mark is the template's and the other turns'; the res
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
@@ -21,6 +22,9 @@ PLAIN_TEMPLATE = (
 )
 _MARK = "mark5d1c9e7a"
 _QUESTION, _MARKED_ANSWER = {"role": "user", "content": "?"}, {"role": "assistant", "content": _MARK}
+_CALL = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": {"value": _MARK}}}
+_MARKED_CALL = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
+_MARKED_RESULT = {"role": "tool", "name": "f", "tool_call_id": _CALL["id"], "content": _MARK}
 _TODAY = datetime(2025, 1, 1)  # for templates that print the date, which would change the tokens overnight
 
 
@@ -33,23 +37,26 @@ class ChatTemplate:
         except ValueError as error:
             raise UserError(str(error)) from None
         self.source = re.sub(r"strftime_now\((['\"])(.*?)\1\)", lambda call: repr(_TODAY.strftime(call[2])), source)
-        special = sorted({*tokenizer.all_special_tokens, *tokenizer.get_added_vocab()}, key=len, reverse=True)
-        self.special = "|".join(re.escape(token) for token in special if token.strip()) or "(?!)"
-        self.symbol = re.compile(f"{self.special}|.", re.DOTALL)
-        self.end_of_turn = re.compile(rf"\s*({self.special})?")
+        tokens = sorted(filter(str.strip, {*tokenizer.all_special_tokens, *tokenizer.get_added_vocab()}), key=len)
+        # There can be thousands, so the pattern looks at the first character before it tries them, longest first.
+        initials = "".join({re.escape(token[0]) for token in tokens})
+        special = f"(?=[{initials}])(?:{'|'.join(map(re.escape, reversed(tokens)))})" if tokens else "(?!)"
+        self.symbol = re.compile(f"{special}|.", re.DOTALL)
+        self.end_of_turn = re.compile(rf"\s*({special})?")
         prompt = self._render([_QUESTION], None, add_generation_prompt=True)
         self.header = prompt[len(self._shared_start(prompt, self._render([_QUESTION], None))) :]
         self.closing = self._around_mark([_QUESTION, _MARKED_ANSWER], None)[1]
+        self.knows_calls = False
+        with suppress(UserError):
+            self.knows_calls = self._render([_QUESTION, _MARKED_CALL, _MARKED_RESULT], None).count(_MARK) >= 2
 
     def spell_out_tools(self, conversation: Conversation) -> Conversation:
-        """Write tools and calls into the turns' text, where the template would drop them."""
+        """Write tools, calls and results as the turns' text, where the template would drop or refuse them."""
         messages, tools = conversation
         if tools and "tools" not in self.source:
             listed = "\n".join(["<tools>", *(json.dumps(tool, ensure_ascii=False) for tool in tools), "</tools>"])
             messages, tools = [messages[0] | {"content": f"{listed}\n{messages[0]['content']}"}, *messages[1:]], None
-        if "tool_calls" not in self.source:
-            messages = [_calls_as_text(message) if "tool_calls" in message else message for message in messages]
-        return Conversation(messages, tools)
+        return Conversation(messages if self.knows_calls else _calls_as_text(messages), tools)
 
     def text(self, conversation: Conversation) -> str:
         return self._render(*conversation) + self._missing_end(conversation)
@@ -77,6 +84,8 @@ class ChatTemplate:
                 start = at + len(self.header)
             # The turn ends with what follows it whether or not the conversation goes on; else with the next token.
             ending = self._shared_start(closing, after).rstrip() or self.end_of_turn.match(after)[0]  # type: ignore[index]
+            if self.tokenizer.eos_token:  # some templates always go on to open another turn
+                ending = "".join(ending.partition(self.tokenizer.eos_token)[:2])
             end = length - len(after) + len(ending) if later or length == len(text) else len(text)
             yield start, end
 
@@ -110,8 +119,17 @@ class ChatTemplate:
             ) from None
 
 
-def _calls_as_text(message: Message) -> Message:
-    calls = [json.dumps(call["function"], ensure_ascii=False) for call in message["tool_calls"]]
-    parts = [message["content"], *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
-    others = {key: value for key, value in message.items() if key != "tool_calls"}
-    return others | {"content": "\n".join(filter(None, parts))}
+def _calls_as_text(messages: list[Message]) -> list[Message]:
+    turns: list[Message] = []
+    for index, message in enumerate(messages):
+        turn = dict(message)
+        calls = [json.dumps(call["function"], ensure_ascii=False) for call in turn.pop("tool_calls", [])]
+        turn["content"] = "\n".join(
+            filter(None, [turn["content"], *(f"<tool_call>{call}</tool_call>" for call in calls)])
+        )
+        if turn["role"] == "tool":
+            # The results of several calls share a turn, since many templates insist that speakers alternate.
+            earlier = turns.pop()["content"] + "\n" if index and messages[index - 1]["role"] == "tool" else ""
+            turn = {"role": "user", "content": f"{earlier}<tool_response>{turn['content']}</tool_response>"}
+        turns.append(turn)
+    return turns

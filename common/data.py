@@ -112,7 +112,7 @@ def _find_sources(flags: "StageFlags", evaluating: bool) -> tuple[list[Source], 
         sources = [find_source(name, flags.dataset_config, split, for_eval, cache_folder(flags)) for name in names]
         if split and names and not any(source.splits for source in sources):
             raise UserError(f"--{flag} {split}: {names[0]} has no splits, as folders and hub data do. Drop the flag.")
-        groups.append(sources)
+        groups.append([source for source in sources if source.splits or not for_eval or flags.eval_dataset])
     if flags.dataset_config and flags.dataset and not any(source.config for source in groups[0] + groups[1]):
         raise UserError(f"--dataset_config {flags.dataset_config}: {flags.dataset[0]} has no configs. Drop the flag.")
     return groups[0], groups[1]
@@ -186,15 +186,24 @@ def _select(
     lines = _summary(title, train, sources)
     lines += _summary("Evaluation data, held out", held, []) if holding_out else _summary("Evaluation data", held, held)
     notes = sorted({notice for part in sources + held for notice in part.file.report["notices"]})
-    if not holding_out and any(one.source == other.source for one in sources for other in held):
-        notes.append("the evaluation rows are among the training rows")
-    if flags.eval_dataset and not evaluating:
-        notes.append("--eval_dataset is not read, since nothing is evaluated")
+    notes += _notes(flags, train, held, evaluating)
     hashes = [hashlib.sha256(b"".join(part.column("digest").tobytes() for part in parts)) for parts in (train, held)]
     # Of the rows that a stream has yet to read, only the version of their source is known.
     fingerprint = digest([each.hexdigest() for each in hashes], versions)
     summary = "\n".join(lines + [f"Note: {note}." for note in notes])
     return Data(Documents(train), Documents(held), summary, fingerprint, stream)
+
+
+def _notes(flags: "StageFlags", train: list[_Part], held: list[_Part], evaluating: bool) -> Iterator[str]:
+    for flag, parts in (("train_size", [] if flags.streaming else train), ("eval_size", held)):
+        if parts and (size := sum(len(part.rows) for part in parts)) < getattr(flags, flag):
+            yield f"--{flag} {getattr(flags, flag)} is lowered to the {size:,} rows that there are"
+    if train and held:
+        trained, scored = (np.concatenate([part.column("digest") for part in parts]) for parts in (train, held))
+        if twins := np.isin(scored, trained).sum():
+            yield f"{twins:,} evaluation rows are identical to training rows, which flatters the evaluation"
+    if (flags.eval_dataset or flags.eval_split) and not evaluating:
+        yield "the evaluation data is not read, since nothing is evaluated"
 
 
 def _check_columns_used(flags: "StageFlags", encoder: Encoder, parts: list[_Part]) -> None:

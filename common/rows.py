@@ -9,6 +9,7 @@ import numpy as np
 from .errors import UserError, did_you_mean
 
 IGNORED = -100  # the label of a token that is not learned
+MAX_TURNS = 10_000
 
 # Each field, and the columns that can hold it; the first that a row has is taken. --columns names others.
 FIELDS = {
@@ -110,12 +111,15 @@ def unknown_columns(names: tuple[str, ...]) -> UserError:
 
 def parse_row(record: dict[str, Any], columns: Columns, vocab_size: int) -> tuple[Any, tuple[str, ...]]:
     """A str, Conversation, Document or LeftOut, and the columns that it was made from."""
-    form, found = match_columns(tuple(name for name, value in record.items() if value not in (None, "")), columns)
-    if not form:
-        if match_columns(tuple(record), columns)[0] or all(value in (None, "") for value in record.values()):
-            return _EMPTY, ()
+    # An empty cell is no column, since tables that mix forms have every column in every row; unless it was asked for.
+    filled = [name for name, value in record.items() if value not in (None, "")]
+    named = [name for name in record if name not in filled and any(folded(name) == each for _, each in columns)]
+    form, found = match_columns((*filled, *named), columns)
+    if not form and filled and not match_columns(tuple(record), columns)[0]:
         raise unknown_columns(tuple(record))
-    fields = [field for field in (*form, *FORMS[form]) if field in found]
+    if not form or any(found[field] in named for field in form):
+        return _EMPTY, ()
+    fields = [field for field in (*form, *FORMS[form]) if found.get(field) in filled]
     values, source = {field: record[found[field]] for field in fields}, tuple(found[field] for field in fields)
     if form == ("input_ids",):
         return _tokens(values, vocab_size), source
@@ -133,6 +137,8 @@ def parse_row(record: dict[str, Any], columns: Columns, vocab_size: int) -> tupl
         if context := _text(values.get("context", ""), found.get("context", "")).strip():
             prompt = f"{_text(prompt, found['prompt'])}\n\n{context}"
         turns += _turns(prompt, "user") + _turns(values["completion"], "assistant")
+    if len(turns) > MAX_TURNS:
+        raise UserError(f"the conversation has {len(turns):,} turns, and the limit is {MAX_TURNS:,}. Split it.")
     messages = [_message(turn) for turn in turns]
     system = _message({"role": "system", "content": values.get("system")})
     if system not in messages[:1]:
@@ -210,14 +216,15 @@ def _tokens(values: dict[str, Any], vocab_size: int) -> Document:
         numbers = _list(values.get(name, default), name)
         if len(numbers) != len(ids):
             raise UserError(f"there are {len(ids)} input_ids but {len(numbers)} {name}. Give one for each token.")
-        for number in numbers:
-            if type(number) is not int:
-                raise UserError(f"{name} holds {number!r:.60}. It must be a flat list of whole numbers.")
-            if not 0 <= number < vocab_size and (name, number) != ("labels", IGNORED):
-                raise UserError(
-                    f"{name} holds {number}, outside the model's vocabulary (0 to {vocab_size - 1}). "
-                    "Tokenize with this model's tokenizer, or give the text."
-                )
+        if not set(map(type, numbers)) <= {int}:
+            wrong = next(number for number in numbers if type(number) is not int)
+            raise UserError(f"{name} holds {wrong!r:.60}. It must be a flat list of whole numbers.")
+        distinct = set(numbers) - ({IGNORED} if name == "labels" else set())
+        if distinct and (min(distinct) < 0 or max(distinct) >= vocab_size):
+            raise UserError(
+                f"{name} holds {min(distinct) if min(distinct) < 0 else max(distinct)}, outside the model's vocabulary "
+                f"(0 to {vocab_size - 1}). Tokenize with this model's tokenizer, or give the text."
+            )
         arrays.append(np.array(numbers, dtype=np.int64))
     real = arrays[2] != 0
     return Document(arrays[0][real], arrays[1][real])

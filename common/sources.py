@@ -24,7 +24,7 @@ MAX_ROW_CHARACTERS = 32_000_000
 _PASSAGE, _CONTEXT = 1 << 14, 1 << 9  # characters of a running text tokenized at once, and seen on each side of them
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zip")
 _KINDS = (".jsonl", ".ndjson", ".json", ".parquet", ".arrow", ".csv", ".tsv", ".txt", ".text", ".md")
-_NOT_DATA = re.compile(r"(^|/)(\.|__|(readme|licen[cs]e|dataset_infos?)(\.\w+)?$)", re.IGNORECASE)
+_NOT_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.\w+)?", re.IGNORECASE)
 _SPLIT_WORDS = {"train": "train|training", "validation": "validation|valid|val|dev|eval", "test": "test|testing"}
 _HUB_NAMES = {"Daring-Anteater": "nvidia/Daring-Anteater"}
 _TOO_LONG = f"a row is longer than {MAX_ROW_CHARACTERS:,} characters. Split it, or save the file as JSON Lines."
@@ -48,13 +48,13 @@ def find_source(name: str, config: str | None, split: str | None, for_eval: bool
     path, note = Path(os.path.expanduser(name)), ""
     if path.is_dir():
         everything = sorted(file for file in path.rglob("*") if file.is_file())
+        everything = [file for file in everything if not re.search(r"(^|/)(\.|__)", str(file.relative_to(path)))]
         card = path / "README.md"
         if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
             return Source(str(path), "saved", *_stamp(everything), splits=splits)
         if card.exists() and b"\nconfigs:" in card.read_bytes():
             return Source(str(path), "repository", *_stamp(everything), config, splits)
-        names = [str(file.relative_to(path)) for file in everything]
-        names = [file for file in names if not _NOT_DATA.search(file)]
+        names = [str(file.relative_to(path)) for file in everything if not _NOT_DATA.fullmatch(file.name)]
         files = [path / file for file in _of_split([file for file in names if _kind(file) in _KINDS], splits, name)]
         if not files:
             raise UserError(f"The folder {name} holds no data files ({', '.join(_KINDS)}). Check the path.")
@@ -130,7 +130,7 @@ def read_source(source: Source, columns: Columns, encoding: str | None, cache_di
     name = source.name
     try:
         if source.kind != "files":
-            yield from _numbered(name, _load_dataset(source, cache_dir, lazily))
+            yield from _numbered(name, _load_dataset(source, cache_dir, lazily).with_format(None))
             return
         for name in source.files:
             yield from _read_file(name, columns, encoding)
@@ -216,7 +216,8 @@ def _read_file(name: str, columns: Columns, encoding: str | None) -> Records:
         head = text.read(_PASSAGE).removeprefix("\ufeff")
         if head.startswith("version https://git-lfs"):
             raise UserError(f"{name} is a Git LFS pointer, not the data. Run `git lfs pull`.")
-        if kind in (".csv", ".tsv"):
+        first_cells = head.partition("\n")[0].split("\t")  # a spreadsheet's "Text" format is TSV named .txt
+        if kind in (".csv", ".tsv") or (len(first_cells) > 1 and _is_header(first_cells, columns, name)):
             yield from _read_table(name, head, text, columns)
         elif kind in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\[\s*)?\{\s*"[^"\n]+"\s*:', head):
             yield from _read_json(name, head, text, columns)
@@ -288,7 +289,7 @@ def _read_table(name: str, head: str, file: IO[str], columns: Columns) -> Record
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     lines = io.StringIO(head + file.readline(MAX_ROW_CHARACTERS)).readlines()
     candidates = [
-        (above, delimiter, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []))
+        (above, delimiter, next(csv.reader([line[:_PASSAGE]], delimiter=delimiter, skipinitialspace=True), []))
         for above, line in enumerate(lines[:30])
         for delimiter in "\x1f,;\t|"  # the first is in no text: a lone column's commas need no quotes
     ]
@@ -296,21 +297,36 @@ def _read_table(name: str, head: str, file: IO[str], columns: Columns) -> Record
     if not found:
         if not head.strip():
             return
-        above, _, header = max(candidates[:5] if lines[0].strip() else candidates, key=lambda each: len(each[2]))
+        # The likeliest header has several short names.
+        likely = [each for each in candidates if sum(0 < len(cell.split()) < 3 for cell in each[2]) > 1]
+        above, _, header = likely[0] if likely else next((each for each in candidates if each[2]), candidates[0])
         raise UserError(f"{name}, line {above + 1}: {unknown_columns(tuple(header))}")
     above, delimiter, header = found
     if any(line.strip(",;|\t \n") for line in lines[:above]):
         yield f"{name}, line 1", LeftOut("as a title above the header")
-    rest = chain(lines[above + 1 :], iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""))
-    reader = csv.reader(rest, delimiter=delimiter, strict=True, skipinitialspace=f"{delimiter} " in lines[above])
+    row_lines: list[str] = []
+
+    def rest() -> Iterator[str]:
+        for line in chain(lines[above + 1 :], iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), "")):
+            if len(line) > MAX_ROW_CHARACTERS:
+                raise csv.Error("over the limit")
+            row_lines.append(line)
+            yield line
+
+    reader = csv.reader(rest(), delimiter=delimiter, strict=True, skipinitialspace=f"{delimiter} " in lines[above])
     needed = max(index for index, column in enumerate(header) if column.strip()) + 1
     while True:
         place = f"{name}, line {above + reader.line_num + 2}"
+        row_lines.clear()
         try:
             cells = next(reader, None)
         except csv.Error as error:
-            fix = 'Put a cell that holds quotes in quotes, and double those inside it: "a ""b"" c".'
-            raise UserError(f"{place}: " + (_TOO_LONG if "limit" in str(error) else f"{error}. {fix}")) from None
+            if "limit" in str(error):
+                raise UserError(f"{place}: {_TOO_LONG}") from None
+            if delimiter not in "\t\x1f" or len(row_lines) != 1:
+                fix = 'Put a cell that holds quotes in quotes, and double those inside it: "a ""b"" c".'
+                raise UserError(f"{place}: a quote is not closed where its cell ends. {fix}") from None
+            cells = row_lines[0].rstrip("\n").split(delimiter)  # much TSV knows no quoting, so the quotes are text
         if cells is None:
             return
         if not "".join(cells).strip(" \t\x1a"):

@@ -38,7 +38,7 @@ def detect_encoding(blocks: Iterable[bytes], origin: str, fix: str = "Save it as
     even, odd = head[0:4096:2].count(0), head[1:4096:2].count(0)
     if max(even, odd) > 4 * min(even, odd) + len(head[:4096]) // 40:
         return "utf-16-le" if odd > even else "utf-16-be"
-    if head[:4096].count(0) > len(head[:4096]) // 1000:
+    if head[:4096].count(0) > 2 + len(head[:4096]) // 1000:
         raise UserError(f"{origin} is a binary file, not text. {fix}")
     decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
     line, first_stray_line, stray, sound, in_runs = 1, 0, 0, 0, 0
@@ -85,8 +85,8 @@ def parse_settings(text: str, origin: str) -> Any:
     """The value of a YAML or JSON text; None if it is empty. `origin` names the file or flag in messages."""
     if len(text) > MAX_SETTINGS_BYTES:
         raise UserError(f"{origin} is larger than the {MAX_SETTINGS_BYTES >> 20} MB that settings may take.")
-    if text.lstrip().startswith(("{", "[")):
-        text = text.replace("\t", " ")  # JSON may be indented with tabs, and YAML may not
+    if (bare := re.sub(r"(?m)^[ \t]*//.*", "", text)).lstrip().startswith(("{", "[")):
+        text = bare.replace("\t", " ")  # people give JSON comment lines and tabs, and YAML allows neither
     try:
         # YAML knows the line of a repeated key, so it reads first; JSON has the last word on its own escapes.
         value = yaml.load(text, _SettingsLoader)

@@ -89,9 +89,10 @@ class Encoder:
         batch, characters = [], 0
         try:
             for place, record in records:
-                batch.append(pending := _at(place, self._prepare, place, record))
+                pending = _at(place, self._prepare, place, record)
                 if not pending.text.isascii():
                     _refuse_undecodable(pending)
+                batch.append(pending)
                 characters += len(pending.text) + (
                     len(pending.content.ids) if isinstance(pending.content, Document) else 0
                 )

@@ -50,7 +50,7 @@ def test_scalars_mean_what_people_mean():
     expected = {"a": 1e-4, "b": "2:4", "c": "2025-01-01", "d": "1e-4", "e": True, "f": "010", "g": [-1, 0.5, 5e3, None]}
     assert parse_settings(text, "file") == expected
     assert parse_settings("# nothing\n", "file") is None
-    assert parse_settings('{\n\t"a": [1, 2,],\n}', "file") == {"a": [1, 2]}
+    assert parse_settings('// note\n{\n\t"a": [1, 2,],\n}', "file") == {"a": [1, 2]}
     assert parse_settings("a: &a {x: 1, y: 2}\nb: {<<: *a, y: 3}", "file")["b"] == {"x": 1, "y": 3}
 
 
