@@ -125,11 +125,10 @@ def _rows(flags: "StageFlags", encoder: Encoder, source: Source, lazily: bool, s
 def _load(flags: "StageFlags", encoder: Encoder, source: Source, limit: int) -> _Part:
     """The first `limit` usable rows of a source, or all of them."""
     split = source.splits if source.kind != "files" else None  # which files are read is in the stamp
-    path = (
-        cache_folder(flags)
-        / f"{digest(source.stamp, source.config, split, encoder.identity, flags.encoding, limit)}.tokens"
-    )
-    file = cached(path, _rows(flags, encoder, source, lazily=limit > 0), limit)
+    key = digest(source.stamp, source.config, split, encoder.identity, flags.encoding, limit)
+    # `datasets` downloads every split or none, which only pays when the whole training split is wanted.
+    lazily = limit > 0 or not any("train" in split for split in source.splits)
+    file = cached(cache_folder(flags) / f"{key}.tokens", _rows(flags, encoder, source, lazily), limit)
     if not len(file.index):
         reasons = "; ".join(_left_out(file)) or "it is empty"
         raise UserError(f"{source.name} has nothing to learn from: {reasons}. Give rows with text, answers or labels.")
@@ -144,33 +143,19 @@ def _select(
     training: bool,
     evaluating: bool,
 ) -> Data:
-    held = _first([_load(flags, encoder, source, flags.eval_size) for source in eval_sources], flags.eval_size)
     weights = flags.dataset_weights or [1.0] * len(train_sources)
-    holding_out = evaluating and not eval_sources
-    wanted = flags.train_size or (max(flags.calib_size, 1) if flags.streaming else 0)
-    train = []
-    quotas = _shares(flags.eval_size or _MOST_HELD_OUT, weights) if holding_out else [0] * len(weights)
-    for source, quota in zip(train_sources, quotas, strict=True):
-        part = _load(flags, encoder, source, max(wanted + quota, _ONE_IN * quota) if wanted else 0)
-        # They are drawn from the head of the source, so that they do not depend on how much of it is read.
-        head = min(len(part.rows), _ONE_IN * quota)
-        size = quota if flags.eval_size else min(quota, max(1, round(head / _ONE_IN)), len(part.rows) - 1)
-        if holding_out and (size >= len(part.rows) or (not size and len(train_sources) == 1)):
-            raise UserError(
-                f"{source.name} has {len(part.rows)} usable rows, too few to hold out {max(size, 1)} and keep some. "
-                "Give more data, a smaller --eval_size or --model_max_length, an --eval_dataset, or --do_eval false."
-            )
-        chosen = np.array(sorted(random.Random(flags.seed).sample(range(head), size if holding_out else 0)), np.int64)
-        held += [part._replace(rows=chosen)] if holding_out else []
-        train.append(part._replace(rows=np.delete(part.rows, chosen)))
-    if holding_out and train and not any(len(part.rows) for part in held):
-        raise UserError("Each --dataset has one usable row, so none can be held out. Give an --eval_dataset.")
+    wanted = flags.train_size or (flags.calib_size if flags.streaming else 0)
+    if holding_out := evaluating and not eval_sources:
+        train, held = _hold_out(flags, encoder, train_sources, weights, wanted)
+    else:
+        held = _first([_load(flags, encoder, source, flags.eval_size) for source in eval_sources], flags.eval_size)
+        train = [_load(flags, encoder, source, wanted) for source in train_sources]
     _check_columns_used(flags, encoder, train + held)
 
     title, stream, versions = "Training data" if training else "Calibration data", None, []
     if flags.streaming and train:
         rows_from = _interleave(flags, encoder, train, held if holding_out else [], weights)
-        size = min(max(flags.calib_size, 1), flags.train_size or wanted, sum(len(part.rows) for part in train))
+        size = min(flags.calib_size, wanted, sum(len(part.rows) for part in train))
         key = digest([(part.file.path, part.rows.tolist()) for part in train], weights, flags.train_size, size)
         start = cached(cache_folder(flags) / f"{key}.tokens", (row for _, row in rows_from(0)), size)
         sources, train = train, [_Part(train_sources[0], start, np.arange(size))]
@@ -178,10 +163,10 @@ def _select(
 
         def stream(position: int) -> Iterator[tuple[int, Document]]:
             return ((after, cast(Document, row.document)) for after, row in rows_from(position))
+    elif flags.dataset_weights:
+        sources = train = _mix(train, flags.train_size, weights)
     else:
-        sources = train = (
-            _mix(train, flags.train_size, weights) if flags.dataset_weights else _first(train, flags.train_size)
-        )
+        sources = train = _first(train, flags.train_size)
 
     lines = _summary(title, train, sources)
     lines += _summary("Evaluation data, held out", held, []) if holding_out else _summary("Evaluation data", held, held)
@@ -192,6 +177,26 @@ def _select(
     fingerprint = digest([each.hexdigest() for each in hashes], versions)
     summary = "\n".join(lines + [f"Note: {note}." for note in notes])
     return Data(Documents(train), Documents(held), summary, fingerprint, stream)
+
+
+def _hold_out(
+    flags: "StageFlags", encoder: Encoder, sources: list[Source], weights: list[float], wanted: int
+) -> tuple[list[_Part], list[_Part]]:
+    """Rows to train on, and rows held out. These come from each source's head, however much more of it is read."""
+    train, held = [], []
+    for source, quota in zip(sources, _shares(flags.eval_size or _MOST_HELD_OUT, weights), strict=True):
+        part = _load(flags, encoder, source, max(wanted + quota, _ONE_IN * quota) if wanted else 0)
+        head = min(len(part.rows), _ONE_IN * quota)
+        size = quota if flags.eval_size else min(quota, max(1, round(head / _ONE_IN)))
+        if size >= len(part.rows):
+            raise UserError(
+                f"{source.name} has {len(part.rows)} usable rows, too few to hold out {size} and keep some. "
+                "Give more data, a smaller --eval_size or --model_max_length, an --eval_dataset, or --do_eval false."
+            )
+        chosen = np.array(sorted(random.Random(flags.seed).sample(range(head), size)), np.int64)
+        held.append(part._replace(rows=chosen))
+        train.append(part._replace(rows=np.delete(part.rows, chosen)))
+    return train, held
 
 
 def _notes(flags: "StageFlags", train: list[_Part], held: list[_Part], evaluating: bool) -> Iterator[str]:

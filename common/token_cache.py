@@ -93,9 +93,7 @@ class Encoder:
                 if not pending.text.isascii():
                     _refuse_undecodable(pending)
                 batch.append(pending)
-                characters += len(pending.text) + (
-                    len(pending.content.ids) if isinstance(pending.content, Document) else 0
-                )
+                characters += len(pending.content.ids if isinstance(pending.content, Document) else pending.text)
                 if len(batch) >= _BATCH_ROWS or characters >= _BATCH_CHARACTERS:
                     yield from self._tokenize(batch)
                     batch, characters = [], 0
@@ -184,9 +182,10 @@ class Encoder:
 def _refuse_undecodable(pending: _Pending) -> None:
     if found := re.search("[\ud800-\udfff]", pending.text):
         near = pending.text[max(found.start() - 30, 0) : found.end() + 10]
-        place = (
-            pending.place.replace(", line", ", after line") if isinstance(pending.content, Passage) else pending.place
-        )
+        place = pending.place
+        if isinstance(pending.content, Passage):
+            name, _, line = place.rpartition(" ")
+            place = f"{name} {int(line) + pending.text.count(chr(10), len(pending.content.before), found.start())}"
         raise UserError(f"{place}: a broken character in {near!r}. Correct it, or name the file's --encoding.")
 
 

@@ -121,6 +121,12 @@ def test_a_bad_file_is_named(tmp_path, name):
         prepare(tmp_path, tmp_path / name)
 
 
+def test_a_byte_outside_the_named_encoding_is_named(tmp_path):
+    (tmp_path / "book.txt").write_bytes(b"the cat\n" * 5000 + b"caf\xe9\n")
+    with pytest.raises(UserError, match=r"book\.txt, line 5001: a broken character"):
+        prepare(tmp_path, tmp_path / "book.txt", encoding="utf-8")
+
+
 def test_a_missing_file_is_named(tmp_path):
     numbered(tmp_path / "train.jsonl", 1)
     with pytest.raises(UserError, match=r"no data file or folder .*trian\.jsonl.* Did you mean train\.jsonl"):
