@@ -82,7 +82,7 @@ def prepare_data(flags: "StageFlags", tokenizer: Any, vocab_size: int, *, traini
 
     process.on_main(select)
     # The others find the cache filled, unless they are on a node with a disk of its own.
-    if len(set(process.together(select))) > 1:
+    if len(set(process.gather(process.together(select)))) > 1:
         raise UserError("The nodes see different data under the same names. Give them all the same files.")
     return results[0]
 

@@ -62,6 +62,11 @@ class Spec:
     def is_integer(self) -> bool:
         return self.grid.mantissa_bits is None
 
+    @property
+    def is_calibrated_input(self) -> bool:
+        """As an input, whether it has a stored scale: its only one, or NVFP4's global one."""
+        return self.per == "tensor" or self.grid.scale_type == "e4m3"
+
     def __str__(self) -> str:
         unit = {"group": f"in groups of {self.group_size}", "block": f"in blocks of {BLOCK} x {BLOCK}"}
         return f"{'' if self.symmetric else 'asymmetric '}{self.format} {unit.get(self.per, f'per {self.per}')}"

@@ -34,6 +34,10 @@ class Settings:
     distill_modules: list[str] | None = None  # whose outputs are compared; empty for logits, None for no distillation
     distill_epochs: tuple[float, float] | None = None  # None is always
     notices: list[str] = field(default_factory=list)
+    text: str = ""  # the recipe up to this stage, to be saved with the model
+
+    def distils_at(self, epoch: float) -> bool:
+        return self.distill_epochs is None or self.distill_epochs[0] <= epoch < self.distill_epochs[1]
 
 
 def settings_from(content: Any, where: str, model: ModelNames | None) -> Settings:

@@ -5,8 +5,9 @@ import os
 import signal
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, TextIO, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -75,22 +76,23 @@ def control_group() -> Any:
     return _control_group
 
 
-def say(text: str) -> None:
+def say(text: str, file: TextIO | None = None) -> None:
     """Print once, whatever the number of ranks, and above any progress bar."""
     if is_main():
-        tqdm.write(text)
-        sys.stdout.flush()
+        with tqdm.external_write_mode() if sys.stderr.isatty() else nullcontext():
+            print(text, file=file, flush=True)
 
 
 def warn(text: str) -> None:
-    if is_main():
-        tqdm.write(f"warning: {text}", file=sys.stderr)
+    say(f"warning: {text}", sys.stderr)
 
 
 def progress_bar(label: str, total: int, done: int = 0) -> tqdm:
-    # A job's log file keeps every refresh, so it gets few.
-    interval = 0.5 if sys.stderr.isatty() else 30
-    return tqdm(desc=label, total=total, initial=done, disable=not is_main(), mininterval=interval, leave=False)
+    options: dict[str, Any] = {"leave": False}
+    if not sys.stderr.isatty():  # a job's log keeps every refresh, so it gets few, a line each
+        line = "{desc}: {n_fmt}/{total_fmt} [{elapsed}<{remaining}{postfix}]\n"
+        options |= {"bar_format": line, "mininterval": 30, "maxinterval": 600, "position": 0}
+    return tqdm(desc=label, total=total, initial=done, disable=not is_main(), **options)
 
 
 def gather(value: T) -> list[T]:
@@ -109,23 +111,23 @@ def sum_over_ranks(*numbers: float) -> list[float]:
     return totals.tolist()
 
 
-def together(work: Callable[[], T]) -> list[T]:
-    """Every rank's result of `work`. If it fails on any rank, it fails on all, with the same message."""
-    outcome: Any
+def together(work: Callable[[], T]) -> T:
+    """Do `work` on every rank, each for itself. If it fails on any, it fails on all, with the same message."""
+    result: Any = None
+    failure = None
     try:
-        outcome = work()
+        result = work()
     except (UserError, Interrupted, OSError) as error:
-        outcome = error
-    outcomes = gather(outcome)
-    for outcome in outcomes:
-        if isinstance(outcome, Exception):
-            raise outcome
-    return outcomes
+        failure = error
+    for shared in gather(failure):
+        if shared:
+            raise shared
+    return result
 
 
 def on_main(work: Callable[[], T]) -> T:
     """Do `work` on the first rank while the others wait, however long it takes. All get its result or its error."""
-    results: list[Any] = together(work if is_main() else lambda: None)
+    results: list[Any] = gather(together(work if is_main() else lambda: None))
     return results[0]
 
 

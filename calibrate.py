@@ -1,0 +1,32 @@
+"""Quantize or prune a model without training it. The other scripts begin with the same step.
+
+    python calibrate.py --quant_cfg INT4_W
+    python calibrate.py --quant_cfg NVFP4_W_NVFP4_A --dataset my_text.jsonl --calib_size 256
+    torchrun --nproc_per_node 8 calibrate.py --sparsity 2:4 --quant_cfg INT4_W
+
+The result can be exported as it is, or be the --model_name_or_path of qat.py, qad.py or sparse_finetune.py.
+"""
+
+from dataclasses import dataclass
+
+import common
+
+
+@dataclass
+class Flags(common.PruningFlags, common.RunFlags, common.QuantizationFlags, common.DataFlags, common.ModelFlags):
+    pass
+
+
+def main() -> None:
+    run = common.open_run(common.parse_flags(Flags))
+    if run is None:  # --dry_run, or already finished
+        return
+
+    common.calibrate(run)
+    model = common.load_model(run)
+    common.train(run, model)  # with no loss, this only evaluates
+    common.save(run, model)
+
+
+if __name__ == "__main__":
+    common.launch(main)

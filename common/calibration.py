@@ -1,0 +1,145 @@
+"""Calibration and one-shot pruning: a pass from the input's files to `start/`, one block at a time.
+
+Each rank observes its share of the rows. The layers of a block are then shared out among the ranks to be solved.
+Every finished block is a file, so an interrupted pass goes on where it stopped.
+"""
+
+import json
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .architecture import empty_model, unique_tensors
+from .batches import calibration_batches
+from .compress_layers import compress_layers, input_scale
+from .folders import read_json, write_json
+from .observers import group_by_input, observe
+from .plan import Plan
+from .process import device, on_main, progress_bar, rank, say, together, world_size
+from .projection import Projection
+from .report import describe_plan
+from .run import Run
+from .smoothing import smooth_block
+from .surgery import install
+from .sweep import Sweep, materialize
+from .tensor_files import TensorFiles, read_metadata, write_file
+from .weights import Reader, as_planned, with_fresh_tensors
+
+
+def calibrate(run: Run) -> None:
+    """Quantize and prune as the flags ask, unless there is nothing to do or it is done."""
+    if run.compression.calibrates:
+        finished = run.start_folder / "plan.json"
+        if on_main(finished.exists):
+            say(f"Calibration is already done, in {run.start_folder}.")
+        else:
+            _sweep(run)
+            on_main(lambda: write_json(finished, run.plan.to_json()))
+        run.plan = on_main(lambda: Plan.from_json(read_json(finished)))
+    if run.plan.is_quantized or run.plan.masks:
+        say(describe_plan(run))
+
+
+def starting_weights(run: Run) -> Reader:
+    """The model before training: calibrated, with any new adapter, and packed if the plan says so."""
+    sites = run.input.sites
+    if run.compression.calibrates:
+        read, has = TensorFiles(run.start_folder).read, replace(run.plan, adapter=None)
+    else:
+        read, has = run.input.read, run.input.plan
+    return with_fresh_tensors(as_planned(read, run.plan, sites), has, run.plan, sites, run.flags.seed)
+
+
+@torch.no_grad()
+def _sweep(run: Run) -> None:
+    how, sites, plan = run.compression, run.input.sites, replace(run.plan, packed=False, adapter=None)
+    model = empty_model(run.config, run.config.dtype, run.flags)
+    layers = install(model, sites, plan)
+    for layer in layers.values():
+        layer.quantizing = False
+    for buffer in model.buffers():
+        buffer.data = buffer.to(device())
+    sweep = Sweep(model, _batches(run)[rank() :: world_size()])
+    read = with_fresh_tensors(run.input.read, run.input.plan, plan, sites, run.flags.seed)
+    # These correct for what earlier blocks lost. The others take their ranges from the unquantized model.
+    sequential = how.algorithm == "gptq" or how.prunes_at_once
+
+    outside = {name: t for name, t in unique_tensors(model)[0].items() if not name.startswith(f"{sweep.stack}.")}
+    together(partial(materialize, outside, read))
+    not_smoothed: set[str] = set()
+    with progress_bar("calibrating", len(sweep.blocks)) as progress:
+        for index, block in enumerate(sweep.blocks):
+            prefix, file = f"{sweep.stack}.{index}.", run.start_folder / f"block-{index:04}.safetensors"
+            part = block.state_dict(prefix=prefix, keep_vars=True)
+            own = {name: layer for name, layer in layers.items() if name.startswith(prefix)}
+            if sequential and on_main(file.exists):
+                together(partial(materialize, part, as_planned(TensorFiles(run.start_folder).read, plan, sites)))
+                _note(run.plan, json.loads(read_metadata(file)["findings"]), own)
+            else:
+                together(partial(materialize, part, read))
+                groups = on_main(partial(group_by_input, sweep, own))
+                if how.smoothing_strength is not None or how.algorithm == "awq":
+                    left = smooth_block(sweep, [{name: own[name] for name in names} for names in groups], how)
+                    not_smoothed.update(name.removeprefix(prefix) for name in left)
+                _compress_and_write(run, sweep, part, own, groups, file)
+            for layer in own.values():
+                layer.quantizing = sequential
+            together(sweep.advance)
+            progress.update()
+
+    own = {name: layer for name, layer in layers.items() if f"{name}.weight" in outside}
+    _compress_and_write(run, sweep, outside, own, [[name] for name in own], run.start_folder / "outside.safetensors")
+    if not_smoothed:
+        say(f"Not smoothed, since no earlier layer can take the factors: {', '.join(sorted(not_smoothed))}.")
+
+
+def _batches(run: Run) -> list[Tensor]:
+    if not run.compression.reads_data(run.plan):
+        return [torch.arange(16)[None]]  # only to see which layers are called, and which share an input
+    documents = run.data.train if len(run.data.train) else run.data.eval
+    if len(documents) < run.flags.calib_size:
+        say(f"--calib_size {run.flags.calib_size} is lowered to {len(documents)}, the rows that there are.")
+    return calibration_batches(documents, run.flags.calib_size, run.flags.seed)
+
+
+def _compress_and_write(
+    run: Run, sweep: Sweep, part: dict[str, Tensor], layers: dict[str, Projection], names: list[list[str]], file: Path
+) -> None:
+    how, plan = run.compression, run.plan
+    groups = [{name: layers[name] for name in group} for group in names if any(map(plan.changes, group))]
+    attention = [name for name in plan.kv if how.algorithm and f"{name}.kv_scales" in part]
+    statistics, largest_kv = observe(sweep, groups, how.needs_hessian, attention)
+    for name, largest in zip(attention, largest_kv, strict=True):
+        part[f"{name}.kv_scales"].copy_(input_scale(largest, plan.kv[name], run.config.dtype))
+
+    solvers = [(sweep.index + index) % world_size() for index in range(len(groups))]
+    mine = [index for index, solver in enumerate(solvers) if solver == rank()]
+    together(lambda: [compress_layers(groups[index], statistics[index], how, run.flags.dampening) for index in mine])
+    for group, solver in zip(groups, solvers, strict=True):
+        for parameter in (parameter for layer in group.values() for parameter in layer.parameters()):
+            dist.broadcast(parameter.data, solver)
+
+    # A model may use a layer's weight without calling the layer, and training would then not see its quantizer.
+    unseen = [name for group, seen in zip(groups, statistics, strict=True) if not seen.count.any() for name in group]
+    findings = {
+        "same_input": [group for group in names if len(group) > 1],
+        "never_called": [name for name in unseen if "expert" not in name and run.input.sites[name].kind != "embedding"],
+    }
+    _note(plan, findings, layers)
+    read = as_planned(part.__getitem__, plan, run.input.sites)
+    on_main(lambda: write_file(file, {name: read(name) for name in part}, {"findings": json.dumps(findings)}))
+
+
+def _note(plan: Plan, findings: dict[str, Any], layers: dict[str, Projection]) -> None:
+    plan.same_input += [group for group in findings["same_input"] if group not in plan.same_input]
+    for name in findings["never_called"]:
+        if layers[name].spec or layers[name].input_spec:
+            plan.left_alone[name] = "the model never calls it"
+            plan.weights.pop(name, None)
+            plan.inputs.pop(name, None)
+            layers[name].spec = layers[name].input_spec = None

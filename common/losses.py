@@ -1,0 +1,159 @@
+"""Losses over the vocabulary, a chunk of tokens at a time, so that no model's full logits ever exist.
+
+Each chunk's gradient is taken while its logits are there, so backward does not compute them again.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .batches import NO_LABEL, Batch
+from .compiling import run_fused
+from .flags import DistillationFlags
+from .language_model import LogitTransform, Output, transform_logits
+
+# From a chunk's float32 logits, the teacher's (or None) and the targets, to a vector of sums over its tokens.
+ChunkLosses = Callable[[Tensor, Any, Tensor], Tensor]
+_LOGITS_PER_CHUNK = {"cpu": 15 << 20, "cuda": 256 << 20}
+
+
+def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    return F.cross_entropy(logits, targets, ignore_index=NO_LABEL, reduction="sum")
+
+
+def forward_kl(student_logits: Tensor, teacher_logits: Tensor) -> Tensor:
+    """KL(teacher || student) of each token, in nats."""
+    teacher = teacher_logits.log_softmax(-1)
+    return (teacher.exp() * (teacher - student_logits.log_softmax(-1))).sum(-1)
+
+
+def label_loss(output: Output, batch: Batch) -> Tensor:
+    """This batch's share of the step's mean cross-entropy. The head runs only where there are labels."""
+    return sum_over_tokens(_label_sums, [1 / batch.step_labels], batch.labelled, batch, output)[0]
+
+
+def _label_sums(logits: Tensor, _teacher: None, targets: Tensor) -> Tensor:
+    return cross_entropy(logits, targets)[None]
+
+
+def distillation_loss(
+    student: Output,
+    teacher: Output,
+    batch: Batch,
+    flags: DistillationFlags,
+    divergence: Callable[[Tensor, Tensor], Tensor] = forward_kl,
+) -> dict[str, Tensor]:
+    """This batch's share of the step's `loss`, and of its unweighted parts, for the log.
+
+    `divergence` takes both models' logits [tokens, vocabulary], after the temperature, and gives a value per token.
+    """
+    temperature, share = flags.temperature, flags.label_loss_weight
+
+    def sums(logits: Tensor, teacher_logits: Tensor, targets: Tensor) -> Tensor:
+        shared = min(logits.shape[-1], teacher_logits.shape[-1])  # the rest pads one model's vocabulary
+        softened = divergence(logits[:, :shared] / temperature, teacher_logits[:, :shared] / temperature)
+        on_labels = cross_entropy(logits if share else logits.detach(), targets)
+        return torch.stack([softened.sum() * temperature**2, on_labels])
+
+    weights = [(1 - share) / batch.step_tokens, share / batch.step_labels]
+    loss, (distilled, labelled) = sum_over_tokens(sums, weights, batch.tokens, batch, student, teacher)
+    terms = {"distill_loss": distilled / batch.step_tokens, "label_loss": labelled / batch.step_labels}
+    if student.watched:
+        terms["block_loss"] = block_loss(student, teacher, batch)
+        loss = loss + flags.block_loss_weight * terms["block_loss"]
+    return {"loss": loss + student.router_loss, **terms}
+
+
+def block_loss(student: Output, teacher: Output, batch: Batch) -> Tensor:
+    """SquareHead (Kurtic et al.): the blocks' squared errors, each relative to the teacher's mean square.
+
+    The ratio is taken for each token. Taken over a batch, it would depend on how the step is split, and the few
+    tokens with huge activations would be all that counts.
+    """
+    pairs = zip(student.watched, teacher.watched, strict=True)
+    errors = [
+        (ours - theirs).norm(dim=-1, dtype=torch.float32).square()
+        / theirs.norm(dim=-1, dtype=torch.float32).square().clamp(min=1e-12)
+        for ours, theirs in pairs
+    ]
+    return torch.stack(errors).mean(0)[batch.tokens].sum() / batch.step_tokens
+
+
+def sum_over_tokens(
+    losses: ChunkLosses,
+    weights: list[float],
+    positions: Tensor,
+    batch: Batch,
+    student: Output,
+    teacher: Output | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The weighted total of `losses` at these positions, with its gradient, and their plain sums, without."""
+    hidden, head = student.hidden[positions], student.head
+    factors = torch.tensor(weights, device=hidden.device)
+    inputs = (hidden, head.weight, head.bias)
+    wanted = [torch.is_grad_enabled() and tensor is not None and tensor.requires_grad for tensor in inputs]
+    gradients: list[Any] = [
+        torch.zeros_like(t) if want and t is not None else None for t, want in zip(inputs, wanted, strict=True)
+    ]
+
+    sums, targets = torch.zeros(len(weights), dtype=torch.float64, device=hidden.device), batch.targets[positions]
+    vocabulary = hidden.shape[-1] if head.weight is None else len(head.weight)
+    chunks = max(-(-len(hidden) * vocabulary // _LOGITS_PER_CHUNK[hidden.device.type]), 1)
+    size = max(-(-len(hidden) // chunks), 1)
+    with torch.no_grad():
+        for start in range(0, len(hidden), size):
+            part = slice(start, start + size)
+            theirs = teacher and teacher.head.product(teacher.hidden[positions[part]])
+            arguments = (head.product(hidden[part]), theirs, targets[part].clone(), losses)
+            transforms = head.transform, teacher and teacher.head.transform
+            if not any(wanted):
+                sums += run_fused(_chunk_sums, *arguments, *transforms)
+                continue
+            gradient, chunk_sums = run_fused(_chunk_gradient, *arguments, *transforms, factors)
+            sums += chunk_sums
+            if wanted[0]:
+                gradients[0][part] = gradient if head.weight is None else gradient @ head.weight
+            if wanted[1]:
+                gradients[1].addmm_(gradient.T, hidden[part])
+            if wanted[2]:
+                gradients[2] += gradient.sum(0)
+    return _KnownGradients.apply((sums * factors).sum().float(), gradients, *inputs), sums
+
+
+def _chunk_sums(
+    logits: Tensor, theirs: Tensor | None, targets: Tensor, losses: ChunkLosses, own: LogitTransform, other: Any
+) -> Tensor:
+    return losses(transform_logits(logits, own), None if theirs is None else transform_logits(theirs, other), targets)
+
+
+def _chunk_gradient(
+    logits: Tensor,
+    theirs: Tensor | None,
+    targets: Tensor,
+    losses: ChunkLosses,
+    own: LogitTransform,
+    other: Any,
+    factors: Tensor,
+) -> tuple[Tensor, Tensor]:
+    def total(logits: Tensor) -> tuple[Tensor, Tensor]:
+        sums = _chunk_sums(logits, theirs, targets, losses, own, other)
+        return (sums * factors).sum(), sums
+
+    return torch.func.grad(total, has_aux=True)(logits)
+
+
+class _KnownGradients(torch.autograd.Function):
+    """Attach gradients that are already computed to a value."""
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, gradients: list[Tensor | None], *_inputs: Tensor | None) -> Tensor:
+        ctx.gradients = gradients
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        gradients, ctx.gradients = ctx.gradients, None
+        return None, None, *(None if gradient is None else gradient.mul_(grad) for gradient in gradients)

@@ -1,0 +1,49 @@
+"""Fused AdamW on the float32 shards, its schedule, and the gradient's norm."""
+
+import math
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from transformers import get_scheduler
+
+from .flags import TrainingFlags
+from .process import device
+from .sharding import local
+
+
+def make_optimizer(tensors: dict[str, Tensor], flags: TrainingFlags) -> torch.optim.Optimizer:
+    trained = {name: tensor for name, tensor in tensors.items() if tensor.requires_grad}
+    scales = {name for name in trained if name.endswith((".log_scale", ".log_input_scale"))}
+    matrices = {name for name in trained.keys() - scales if trained[name].ndim > 1 and not name.endswith("bias")}
+    groups = [
+        {"params": [t for name, t in trained.items() if name in matrices], "weight_decay": flags.weight_decay},
+        {"params": [t for name, t in trained.items() if name not in matrices and name not in scales]},
+        {"params": [t for name, t in trained.items() if name in scales], "lr": flags.scale_learning_rate},
+    ]
+    betas = flags.adam_beta1, flags.adam_beta2
+    optimizer = torch.optim.AdamW(groups, flags.learning_rate, betas, flags.adam_epsilon, weight_decay=0, fused=True)
+    for tensor in trained.values():  # now and not at the first step, so that a checkpoint has somewhere to load into
+        moments = {key: torch.zeros_like(tensor) for key in ("exp_avg", "exp_avg_sq")}
+        optimizer.state[tensor] = {"step": torch.zeros((), device=local(tensor).device), **moments}
+    return optimizer
+
+
+def rate_factors(flags: TrainingFlags, steps: int) -> list[float]:
+    """Each step's share of the peak rates. As a table, a schedule has no state to save."""
+    warmup = math.ceil(flags.warmup_steps * (steps if flags.warmup_steps < 1 else 1))
+    stand_in = torch.optim.SGD([torch.zeros(1)], lr=1.0)
+    name = "constant_with_warmup" if flags.lr_scheduler_type == "constant" else flags.lr_scheduler_type
+    factor = get_scheduler(name, stand_in, warmup, steps).lr_lambdas[0]
+    return [factor(step) for step in range(steps)]
+
+
+def gradients(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [local(p.grad) for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+
+
+def gradient_norm(optimizer: torch.optim.Optimizer, shard_group: dist.ProcessGroup) -> Tensor:
+    """Over the whole model, and so the same on every rank."""
+    squared = torch.nn.utils.get_total_norm(gradients(optimizer)).to(device()).square()
+    dist.all_reduce(squared, group=shard_group)
+    return squared.sqrt()

@@ -1,0 +1,112 @@
+"""The memory and disk that a run needs, from the model's shapes alone. docs/clusters.md compares it with measurements."""
+
+import math
+import shutil
+from dataclasses import dataclass
+from typing import Any
+
+from .architecture import Site, find_blocks
+from .flags import AllFlags
+from .folders import existing_parent
+from .plan import Plan
+from .process import device, warn, world_size
+from .run import Run
+
+
+@dataclass
+class Needs:
+    """In bytes. The first three are one rank's memory."""
+
+    shards: float  # weights, gradients and optimizer state
+    working: float  # gathered blocks, activations and logits
+    calibration: float
+    checkpoint: float
+    stage: float
+
+    @property
+    def memory(self) -> float:
+        return max(self.shards + self.working, self.calibration)
+
+
+def estimate(
+    model: Any, sites: dict[str, Site], plan: Plan, flags: AllFlags, ranks: int, tokens: int, teacher: Any
+) -> Needs:
+    """`model` and `teacher` have no weights. `tokens` is what one rank's batch holds."""
+    config, size = model.config.get_text_config(), 2 if flags.bf16 else 4
+    stack, blocks = find_blocks(model)
+    total, block = model.num_parameters(), max(sum(p.numel() for p in block.parameters()) for block in blocks)
+    outside = total - sum(parameter.numel() for parameter in blocks.parameters())
+    count = {name: math.prod(site.shape) for name, site in sites.items()}
+
+    scales = sum(math.prod(spec.scale_shape(sites[name].shape)) for name, spec in plan.weights.items())
+    stored = total * size + scales * size + sum(count[name] for name in plan.masks)
+    if plan.packed:
+        stored -= sum(count[name] * (size - spec.grid.bits / 8) for name, spec in plan.weights.items())
+    adapter = 0
+    for name in plan.adapter.layers if plan.adapter else []:
+        *experts, rows, columns = sites[name].shape
+        adapter += math.prod(experts) * (rows + columns) * (plan.adapter.rank if plan.adapter else 0)
+    trained = ((adapter or total) + scales * (flags.scale_learning_rate > 0)) * flags.do_train
+    frozen = stored - (total * size if trained and not adapter else 0)
+
+    # A trained number is a float32 master, a gradient and two moments. The original, loaded to evaluate, takes the
+    # place of the gradients unless it is there as the teacher.
+    others = teacher.num_parameters() * size if teacher else 0
+    shards = frozen + 12 * trained + others + max(4 * trained, total * size * (flags.do_eval and not teacher))
+    shards /= flags.shard_size or ranks
+
+    # Backward keeps each layer's input and output. An expert sees its share of the tokens.
+    first = [site for name, site in sites.items() if name.startswith(f"{stack}.0.")]
+    chosen = getattr(config, "num_experts_per_tok", 1)
+    per_block = tokens * size * sum(sum(site.shape[-2:]) * (chosen if site.kind == "expert" else 1) for site in first)
+    kept = per_block * len(blocks)
+    if flags.gradient_checkpointing:
+        kept = tokens * size * config.hidden_size * len(blocks) + per_block
+    gathered = (outside + 2 * block) * size * (2 if teacher or flags.do_eval else 1)
+    reducing = (outside + block) * (size + 4) if trained and not adapter else 0
+    logits = min(tokens * config.vocab_size, (256 if device().type == "cuda" else 15) << 20) * 12
+    working = gathered + reducing + per_block + kept * flags.do_train + logits
+
+    hessians = sum(math.prod(site.shape[:-2]) * site.shape[-1] ** 2 for site in first)
+    largest = max((math.prod(site.shape) for site in first), default=0)
+    calibration = (outside + block) * size + 12 * hessians + 20 * largest
+    return Needs(shards, working, calibration, 12 * trained + (0 if adapter else frozen), stored)
+
+
+def needs_of(run: Run) -> Needs:
+    lengths = run.data.train.lengths if len(run.data.train) else run.data.eval.lengths
+    row = run.row_length or (int(lengths.max()) if run.flags.dataset else 128)
+    rows = run.flags.per_device_train_batch_size if run.flags.do_train else run.flags.per_device_eval_batch_size
+    teacher = run.teacher.skeleton if run.teacher else None
+    needs = estimate(run.input.skeleton, run.input.sites, run.plan, run.flags, world_size(), rows * row, teacher)
+    needs.calibration *= run.compression.calibrates
+    return needs
+
+
+def disk_bytes(run: Run) -> float:
+    """At its fullest: the calibrated start, the result, and the checkpoints kept plus the one being written."""
+    flags, needs = run.flags, needs_of(run)
+    planned = run.steps // flags.save_steps if flags.save_steps else 0
+    most = flags.save_total_limit + 1 if flags.save_total_limit else max(planned, 1)
+    checkpoints = min(max(planned, flags.do_train), most)  # a signal or the clock can always ask for one
+    return needs.stage * (1 + run.compression.calibrates) + needs.checkpoint * checkpoints
+
+
+def describe_needs(run: Run) -> str:
+    needs, ranks = needs_of(run), run.flags.shard_size or world_size()
+    return (
+        f"Memory per rank: about {needs.memory / 1e9:.2f} GB with the model sharded over {ranks}, beyond the interpreter's own.\n"
+        f"  {needs.shards / 1e9:.2f} GB of shards{' (in host memory)' * run.flags.cpu_offload}, which more ranks divide "
+        f"(try --shard_size N here); {needs.working / 1e9:.2f} GB to work in; {needs.calibration / 1e9:.2f} GB to calibrate.\n"
+        f"Disk: about {disk_bytes(run) / 1e9:.2f} GB; a checkpoint is {needs.checkpoint * run.flags.do_train / 1e9:.2f} GB."
+    )
+
+
+def warn_if_disk_is_short(run: Run) -> None:
+    used = sum(path.stat().st_size for path in run.folder.rglob("*") if path.is_file())
+    needed, free = disk_bytes(run) - used, shutil.disk_usage(existing_parent(run.folder)).free
+    if needed > free:
+        warn(
+            f"the disk of {run.folder} has {free / 1e9:.3g} GB free, and this run with its checkpoints needs about "
+            f"{needed / 1e9:.3g} GB. Free some space, lower --save_total_limit, or choose another --output_dir."
+        )

@@ -1,0 +1,230 @@
+"""The training loop."""
+
+import math
+import time
+from collections.abc import Callable
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .batches import Batch, deal
+from .calibration import starting_weights
+from .checkpoint_files import check_whole
+from .checkpoints import Progress, changing_tensors, load_checkpoint, save_checkpoint
+from .errors import Interrupted, UserError
+from .evaluation import evaluate, perplexity
+from .gradual_pruning import pruning_window, update_masks
+from .language_model import LanguageModel, load_frozen, load_sharded
+from .log import Log
+from .optimizer import gradient_norm, gradients, make_optimizer, rate_factors
+from .process import device, progress_bar, rank, say, stop_requested, sum_over_ranks, together, warn, world_size
+from .run import Run
+from .sharding import device_mesh, fill
+
+# Returns this batch's share of the step's "loss", and of any other terms to log. Shares are summed over batches and
+# ranks, so divide by batch.step_tokens or batch.step_labels, and not by the batch's own size.
+Loss = Callable[[Batch], dict[str, Tensor]]
+_BAD_STEPS_IN_A_ROW = 5
+
+
+def load_model(run: Run) -> LanguageModel:
+    """The calibrated model, sharded, with float32 masters for whatever will be trained."""
+    read = together(lambda: starting_weights(run))
+    return load_sharded(run.config, run.input.sites, run.plan, read, run.flags, training=run.flags.do_train)
+
+
+def load_teacher(run: Run) -> LanguageModel | None:
+    return load_frozen(run.teacher, run.flags) if run.teacher else None
+
+
+def train(run: Run, model: LanguageModel, loss: Loss | None = None, teacher: LanguageModel | None = None) -> None:
+    """Evaluate, train and evaluate again, as far as the flags ask, going on from the run's checkpoint if it has one."""
+    flags, progress = run.flags, Progress()
+    optimizer = make_optimizer(model.tensors, flags) if flags.do_train else None
+    if optimizer and run.checkpoint:
+        progress = load_checkpoint(run.checkpoint, run, model, optimizer)
+        for state in optimizer.state.values():
+            state["step"].fill_(progress.updates)
+        say(f"Resuming from {run.checkpoint}, at step {progress.step} of {run.steps}.")
+    elif optimizer:
+        update_masks(run, model, 0)
+    log = Log(run, keep_until=progress.step if run.checkpoint else -1)
+    try:
+        if flags.do_eval and not progress.evaluations:
+            _evaluate(run, model, teacher, progress, log)
+        if optimizer and loss:
+            _take_steps(run, model, loss, teacher, optimizer, progress, log)
+    finally:
+        log.close()
+
+    final = "best" if flags.load_best_model_at_end and _load_best(run, model, progress) else "latest"
+    if flags.do_eval:
+        run.metrics |= {"original": progress.evaluations["original"], "start": progress.evaluations["start"]}
+        run.metrics["final"] = progress.evaluations[final]
+        if (
+            run.metrics["final"][_criterion(run)] > run.metrics["start"][_criterion(run)]
+            and not run.compression.gradual
+        ):
+            warn(
+                f"the run ended worse than it began: its {_criterion(run)} rose from "
+                f"{run.metrics['start'][_criterion(run)]:.4f} to {run.metrics['final'][_criterion(run)]:.4f}. "
+                "Lower --learning_rate, give it more data, or pass --load_best_model_at_end."
+            )
+    run.metrics["steps"] = progress.step
+    run.metrics["tokens_per_second"] = progress.timed_tokens / progress.timed_seconds if progress.timed_seconds else 0.0
+
+
+def _take_steps(
+    run: Run,
+    model: LanguageModel,
+    loss: Loss,
+    teacher: LanguageModel | None,
+    optimizer: torch.optim.Optimizer,
+    progress: Progress,
+    log: Log,
+) -> None:
+    assert run.rows
+    flags, rows, factors = run.flags, run.rows(progress.position), rate_factors(run.flags, run.steps)
+    peak_rates = [group["lr"] for group in optimizer.param_groups]
+    first_step = saved_step = progress.step
+    saved_at = time.monotonic()
+
+    def every(steps: int) -> bool:
+        return steps > 0 and progress.step % steps == 0
+
+    def evaluation_is_due() -> bool:
+        interval = flags.eval_steps or (flags.save_steps if flags.load_best_model_at_end else 0)
+        return (
+            flags.do_eval
+            and progress.evaluated_step < progress.step
+            and (every(interval) or progress.step == run.steps)
+        )
+
+    with progress_bar("training", run.steps, progress.step) as bar:
+        while True:
+            # Ranks see different clocks and signals, so they vote.
+            overdue = sum_over_ranks(0 < flags.save_minutes * 60 < time.monotonic() - saved_at)[0] > 0
+            stopping = stop_requested()
+            try:
+                if evaluation_is_due() and not stopping:
+                    _evaluate(run, model, teacher, progress, log)
+            except Interrupted:
+                stopping = True
+            is_best = flags.load_best_model_at_end and progress.best_step == progress.step
+            # A checkpoint that a signal left without its evaluation is saved again if it turns out to be the best.
+            is_new = progress.step > saved_step or (is_best and progress.step == first_step > 0)
+            if is_new and not progress.bad_steps and (stopping or overdue or is_best or every(flags.save_steps)):
+                save_checkpoint(run, model, optimizer, progress)
+                saved_step, saved_at = progress.step, time.monotonic()
+            if stopping:
+                raise Interrupted
+            if progress.step == run.steps:
+                break
+
+            began = time.monotonic()
+            for group, peak in zip(optimizer.param_groups, peak_rates, strict=True):
+                group["lr"] = peak * factors[progress.step]
+            progress.position, step_rows = next(rows)
+            batches = deal(step_rows, flags.per_device_train_batch_size)
+            terms = _step(run, model, loss, optimizer, batches, progress)
+            seconds = time.monotonic() - began
+            if progress.step > first_step + 1 or run.steps == 1:  # the first step compiles
+                progress.timed_tokens += batches[0].step_tokens
+                progress.timed_seconds += seconds
+            bar.set_postfix(loss=f"{terms['loss']:.4f}", refresh=False)
+            bar.update()
+            if every(flags.logging_steps) or progress.step == run.steps:
+                rates = {
+                    "learning_rate": optimizer.param_groups[0]["lr"],
+                    "tokens_per_second": batches[0].step_tokens / seconds,
+                }
+                log.write(progress.step, terms | rates)
+
+
+def _step(
+    run: Run,
+    model: LanguageModel,
+    loss: Loss,
+    optimizer: torch.optim.Optimizer,
+    batches: list[Batch],
+    progress: Progress,
+) -> dict[str, float]:
+    model.train()
+    # Dropout depends on the step alone, so there is no generator to save.
+    torch.manual_seed(int(np.random.SeedSequence([run.flags.seed, progress.step, rank()]).generate_state(1)[0]))
+    shares = []
+    for batch in batches:
+        batch.epoch = progress.step / run.steps_per_epoch
+        terms = loss(batch)
+        terms["loss"].backward()
+        shares.append(torch.stack([term.detach().to(device(), torch.float64) for term in terms.values()]))
+    totals = torch.stack(shares).sum(0)
+    dist.all_reduce(totals)
+    norm = gradient_norm(optimizer, device_mesh(run.flags.shard_size).get_group("shard"))
+    values = dict(zip([*terms, "grad_norm"], torch.cat([totals, norm[None]]).tolist(), strict=True))
+    if "label_loss" in values:
+        values["perplexity"] = perplexity(values["label_loss"])
+
+    progress.step += 1
+    # Both numbers are sums over all ranks, so all ranks skip or none does.
+    if math.isfinite(values["loss"] + values["grad_norm"]):
+        if 0 < run.flags.max_grad_norm < values["grad_norm"]:
+            torch._foreach_mul_(gradients(optimizer), run.flags.max_grad_norm / values["grad_norm"])
+        optimizer.step()
+        progress.updates, progress.bad_steps = progress.updates + 1, 0
+    else:
+        progress.bad_steps += 1
+        warn(
+            f"step {progress.step} is skipped: its loss ({values['loss']}) or gradient norm ({values['grad_norm']}) is not finite."
+        )
+        if progress.bad_steps == _BAD_STEPS_IN_A_ROW or (
+            progress.step == run.steps and progress.bad_steps >= min(2, run.steps)
+        ):
+            raise UserError(
+                f"The loss or gradient was not finite for {progress.bad_steps} steps in a row, up to step {progress.step}. "
+                f"Earlier checkpoints are whole. Lower --learning_rate ({run.flags.learning_rate}) or "
+                "--scale_learning_rate, or check the data and the model."
+            )
+    optimizer.zero_grad()
+    update_masks(run, model, progress.step)
+    return values
+
+
+def _criterion(run: Run) -> str:
+    """What the run is trying to lower."""
+    return "kl" if run.teacher is run.original and run.flags.label_loss_weight < 1 else "loss"
+
+
+def _evaluate(run: Run, model: LanguageModel, teacher: LanguageModel | None, progress: Progress, log: Log) -> None:
+    figures, original = evaluate(run, model, teacher)
+    log.write(progress.step, {f"eval_{name}": value for name, value in figures.items()})
+    known = progress.evaluations
+    known |= {"original": original, "start": known.get("start", figures), "latest": figures}
+    progress.evaluated_step = progress.step
+    is_candidate = run.flags.load_best_model_at_end and (
+        not run.compression.gradual or progress.step >= pruning_window(run)[1]
+    )
+    if is_candidate and ("best" not in known or figures[_criterion(run)] < known["best"][_criterion(run)]):
+        known["best"], progress.best_step = figures, progress.step
+
+
+def _load_best(run: Run, model: LanguageModel, progress: Progress) -> bool:
+    if progress.best_step in (None, progress.step):
+        return False
+    if progress.best_step == 0:
+        together(lambda: fill(changing_tensors(run, model), starting_weights(run)))
+        update_masks(run, model, 0)
+    else:
+        folders = [run.folder, *([run.checkpoint.parent] if run.checkpoint else [])]
+        paths = [folder / f"checkpoint-{progress.best_step}" for folder in folders]
+        best = next((path for path in paths if path.exists()), paths[0])
+        try:
+            together(lambda: check_whole(best, rank(), world_size()))
+        except UserError as error:
+            warn(f"the best checkpoint cannot be used, so the run ends on its last weights. ({error})")
+            return False
+        load_checkpoint(best, run, model, None)
+    say(f"The best weights are those of step {progress.best_step}; the run ends on them.")
+    return True

@@ -1,0 +1,56 @@
+"""Prune a model, or take a pruned one, and train it with its zeros kept.
+
+    torchrun --nproc_per_node 8 sparse_finetune.py --sparsity 2:4 --teacher_model self --dataset my_text.jsonl
+    python sparse_finetune.py --sparsity 0.7 --prune_steps 200 --max_steps 400 --dataset my_chats.jsonl
+    python sparse_finetune.py --model_name_or_path my-pruned-model --dataset my_chats.jsonl
+    python sparse_finetune.py --recipe my_recipe.yaml --dataset my_text.jsonl
+
+Without a teacher it trains on the labels. The masks are stored with the result, and every later stage keeps them.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+import common
+
+
+@dataclass
+class Flags(common.SparseTrainingFlags, common.PruningFlags, common.DistillationFlags, common.StageFlags):
+    learning_rate: float = common.flag(3e-4, "peak rate of the weights, or of the adapter", at_least=0)
+
+
+def loss(
+    run: common.Run, student: common.LanguageModel, teacher: common.LanguageModel | None, batch: common.Batch
+) -> dict[str, Tensor]:
+    """This batch's share of the step's loss. `step_loss` and `distill_step_loss` are llm-compressor's names."""
+    if teacher and run.recipe.distils_at(batch.epoch):
+        with torch.no_grad():
+            target = teacher(batch, run.watched)
+        terms = common.distillation_loss(student(batch, run.watched), target, batch, run.flags)
+        distilled = (1 - run.flags.label_loss_weight) * terms["distill_loss"]
+        distilled += run.flags.block_loss_weight * terms.get("block_loss", 0)
+    else:
+        output = student(batch)
+        on_labels = common.label_loss(output, batch)
+        terms, distilled = {"loss": on_labels + output.router_loss, "label_loss": on_labels}, torch.zeros(())
+    return terms | {"step_loss": terms["label_loss"], "distill_step_loss": distilled}
+
+
+def main() -> None:
+    for flags, recipe in common.recipe_stages(common.parse_flags(Flags)):
+        if run := common.open_run(flags, recipe):  # None after --dry_run, or when already finished
+            run_stage(run)
+
+
+def run_stage(run: common.Run) -> None:
+    common.calibrate(run)
+    student, teacher = common.load_model(run), common.load_teacher(run)
+    common.train(run, student, partial(loss, run, student, teacher), teacher)
+    common.save(run, student)
+
+
+if __name__ == "__main__":
+    common.launch(main)

@@ -1,0 +1,23 @@
+import os
+import random
+import tempfile
+
+import pytest
+
+# Before anything imports huggingface_hub, which reads these once. Tests use neither the network nor the user's cache.
+_home = tempfile.TemporaryDirectory()
+os.environ |= {"HF_HOME": _home.name, "TOKENIZERS_PARALLELISM": "false"}
+
+import tiny  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    return tiny.make_model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def text(tmp_path_factory):
+    rng = random.Random(0)
+    rows = [{"text": tiny.sentence(rng, rng.randint(5, 40))} for _ in range(80)]
+    return tiny.write_jsonl(tmp_path_factory.mktemp("data") / "text.jsonl", rows)
