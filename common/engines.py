@@ -65,7 +65,8 @@ def warnings_for(layers: dict[str, "LayerSpecs"]) -> list[str]:
             found[f"on Blackwell vLLM rounds inputs to {weight.format} too, which this scheme leaves out"].append(name)
         elif weight and weight.per == "block" and layer.input and layer.input.group_size != BLOCK:
             found[f"with FP8 blocks vLLM scales inputs in groups of {BLOCK}, not as {layer.input}"].append(name)
-        if weight and weight.per == "block" and match and layer.shape[-2] % BLOCK:
+        followed = name.endswith(("q_proj", "k_proj", "gate_proj", "w1"))  # the last part may end in a ragged block
+        if weight and weight.per == "block" and followed and layer.shape[-2] % BLOCK:
             found[f"vLLM refuses FP8 blocks in fused layers whose rows are no multiple of {BLOCK}"].append(name)
     for name, schemes in fused.items():
         if len(schemes) > 1:

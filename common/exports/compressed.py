@@ -1,0 +1,182 @@
+"""--format compressed-tensors: packed codes and their scales, for vLLM and transformers.
+
+The library's own compressor would round the weights again, so the codes are packed here. Its decompressor, which is
+what transformers loads with, reads them back.
+"""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from compressed_tensors import __version__ as library_version
+from compressed_tensors.compressors import BaseCompressor
+from compressed_tensors.quantization import QuantizationScheme
+from torch import Tensor
+
+from .. import engines
+from ..formats import BLOCK, Spec
+from ..packing import pack, to_fields
+from ..quantizers import per_weight
+from ..served import Coded, Served
+from . import plain, shared
+
+FLOAT_LAYOUTS = {
+    "FP8": "float-quantized",
+    "NVFP4": "nvfp4-pack-quantized",
+    "MXFP4": "mxfp4-pack-quantized",
+    "MXFP8": "mxfp8-quantized",
+}
+
+
+def check(served: Served) -> list[str]:
+    shared.refuse_partial_kv(served, "compressed-tensors")
+    advice = "To run the trained weights in transformers, export with --format bf16."
+    return engines.warnings_for(served.layers) + [f"transformers {text}. {advice}" for text in misread(served)]
+
+
+def misread(served: Served) -> Iterator[str]:
+    """What transformers gets wrong about this model's packed form."""
+    layers = served.layers.values()
+    if odd := [name for name, layer in served.layers.items() if layer.kind in ("conv1d", "router") and layer.weight]:
+        yield f"cannot load packed layers that are not nn.Linear ({engines.name_some(odd)})"
+    specs = [spec for layer in layers for spec in (layer.weight, layer.input) if spec]
+    if served.dtype == torch.float32 and any(spec.grid.group_size for spec in specs):
+        yield "runs NVFP4 and MX formats only in bfloat16, and this chain is float32"
+    experts = {(layer.weight, layer.input) for layer in layers if layer.kind == "expert"}
+    if not experts or not shared.is_quantized(served):
+        return
+    weight, inputs = next(iter(experts))
+    if len(experts) > 1 or not weight:
+        yield "cannot load experts that are unquantized, or not all quantized alike, from a packed model"
+    elif weight.format in ("NVFP4", "MXFP8") or weight.per == "block" or engines.is_w8a8(weight, inputs):
+        yield f"cannot load experts with {engines.describe(weight, inputs)} correctly"
+    elif not weight.symmetric:
+        yield "cannot load experts with zero points correctly"
+    elif inputs:
+        yield "leaves the inputs of experts unquantized, so its loss will differ from the stage's"
+
+
+def write(served: Served, folder: Path) -> None:
+    if not shared.is_quantized(served):
+        return plain.write(served, folder)
+
+    def items() -> Iterator[tuple[str, Tensor | Coded]]:
+        yield from shared.each_tensor(served)
+        for name in served.kv:
+            for letter, scale in zip("kv", served.kv_scales(name), strict=True):
+                yield f"{name}.{letter}_scale", scale.reshape(1).to(served.dtype)
+
+    def decode(layer: str, parts: shared.Parts) -> Tensor:
+        scheme = QuantizationScheme(targets=[layer], **group(served.layers[layer].weight, served.layers[layer].input))
+        if "weight" in parts:
+            parts["weight"] = shared.on_disk(served, layer, parts["weight"])
+        if parts["weight_scale"].dtype == served.dtype:  # the product would be rounded to the scale's dtype
+            parts["weight_scale"] = parts["weight_scale"].float()
+        return BaseCompressor.get_value_from_registry(scheme.format).decompress(parts, scheme)["weight"]
+
+    shared.write_checked(served, folder, items(), lambda layer, coded: encode(served, layer, coded), decode)
+    shared.add_quantization_config(folder, quantization_config(served))
+
+
+def encode(served: Served, layer: str, coded: Coded) -> shared.Parts:
+    spec, parts = coded.spec, {}
+    if coded.input_spec and coded.input_scale is not None:
+        if coded.input_spec.format == "NVFP4":
+            parts["input_global_scale"] = 1 / coded.input_scale  # a divisor here
+        else:
+            parts["input_scale"] = coded.input_scale.to(served.dtype)
+    if spec is None:
+        return parts | {"weight": shared.on_disk(served, layer, coded.codes.to(served.dtype))}
+
+    scale, zero_point = coded.scale, coded.zero_point
+    if coded.global_scale is not None:
+        parts["weight_scale"] = (scale / coded.global_scale).to(torch.float8_e4m3fn)
+        parts["weight_global_scale"] = 1 / coded.global_scale.reshape(1)
+    elif spec.grid.scale_type == "e8m0":
+        parts["weight_scale"] = shared.exponent_bytes(scale)
+    else:
+        parts["weight_scale"] = (scale.reshape(1) if spec.per == "tensor" else scale).to(served.dtype)
+
+    if layout(spec, coded.input_spec) == "pack-quantized":
+        if zero_point is not None:
+            packed = pack(to_fields(zero_point.T, spec), spec.grid.bits).T  # along N, unlike the codes
+            as_is = (zero_point.reshape(1) if spec.per == "tensor" else zero_point).to(torch.int8)
+            parts["weight_zero_point"] = packed if spec.per in ("group", "channel") else as_is
+            zero_point = per_weight(zero_point, spec, coded.codes.shape)
+        parts["weight_packed"] = pack(to_fields(coded.codes, spec, zero_point), spec.grid.bits)
+        parts["weight_shape"] = torch.tensor(coded.codes.shape)
+    elif spec.grid.bits == 4:
+        parts["weight_packed"] = shared.float_codes(coded, spec)
+    else:
+        codes = coded.codes.to(torch.int8) if spec.is_integer else shared.float_codes(coded, spec)
+        parts["weight"] = shared.on_disk(served, layer, codes)
+    return parts
+
+
+def layout(weight: Spec | None, inputs: Spec | None) -> str:
+    if weight is None:
+        return "dense"
+    return FLOAT_LAYOUTS.get(weight.format, "int-quantized" if engines.is_w8a8(weight, inputs) else "pack-quantized")
+
+
+def arguments(spec: Spec | None, is_input: bool = False) -> dict[str, Any] | None:
+    if spec is None:
+        return None
+    two_levels = spec.grid.scale_type == "e4m3"
+    return {
+        "num_bits": spec.grid.bits,
+        "type": "int" if spec.is_integer else "float",
+        "symmetric": spec.symmetric,
+        "strategy": "tensor_group" if two_levels else spec.per,
+        "group_size": spec.group_size,
+        "block_structure": [BLOCK, BLOCK] if spec.per == "block" else None,
+        "dynamic": is_input and spec.per != "tensor" and ("local" if two_levels else True),
+        "scale_dtype": {"e4m3": "torch.float8_e4m3fn", "e8m0": "torch.uint8"}.get(spec.grid.scale_type),
+    }
+
+
+def group(weight: Spec | None, inputs: Spec | None) -> dict[str, Any]:
+    return {
+        "format": layout(weight, inputs),
+        "weights": arguments(weight),
+        "input_activations": arguments(inputs, True),
+    }
+
+
+def quantization_config(served: Served) -> dict[str, Any]:
+    """The commonest scheme targets "Linear", as engines expect. Other schemes, and what is left alone, go by name."""
+    schemes = {
+        name: (layer.weight, layer.input) for name, layer in served.layers.items() if layer.weight or layer.input
+    }
+    # transformers tells the experts' scheme from the others' only by a pattern that names them.
+    kinds = ("linear", "conv1d", *(["expert"] if len(set(schemes.values())) == 1 else []))
+    by_class = {name: scheme for name, scheme in schemes.items() if served.layers[name].kind in kinds}
+    commonest = [scheme for scheme, _ in Counter(by_class.values()).most_common(1)]
+    targets: dict[tuple[Spec | None, Spec | None], set[str]] = defaultdict(set)
+    for name, scheme in sorted(schemes.items(), key=lambda item: item[1] in commonest):  # "Linear" is matched last
+        targets[scheme] |= {"Linear"} if by_class.get(name) in commonest else patterns(served, name)
+    groups = [{"targets": sorted(names), **group(*scheme)} for scheme, names in targets.items()]
+    layouts = {entry["format"] for entry in groups} or {"dense"}
+    return {
+        "quant_method": "compressed-tensors",
+        "version": library_version,
+        "quantization_status": "compressed",
+        "format": layouts.pop() if len(layouts) == 1 else "mixed-precision",
+        "config_groups": {f"group_{index}": entry for index, entry in enumerate(groups)},
+        "ignore": sorted({pattern for name in shared.left_alone(served) for pattern in patterns(served, name)}),
+        "kv_cache_scheme": arguments(next(iter(served.kv.values()), None)),
+    }
+
+
+def patterns(served: Served, layer: str) -> set[str]:
+    """vLLM matches a layer's name on disk, and transformers its name in memory, or a pattern for experts."""
+    if layer in served.layers and served.layers[layer].kind == "expert":
+        return {"re:" + re.sub(r"(?<=experts\\\.)\d+", lambda _: r"\d+", re.escape(layer)) + "$"}
+    return {layer, served.memory_names.get(layer, layer)}
+
+
+def commands(served: Served, folder: str) -> list[str]:
+    return shared.vllm_commands(served, folder, adapter_rank=served.plan.adapter.rank if served.plan.adapter else 0)

@@ -1,0 +1,70 @@
+"""Write a stage, or one of its checkpoints, as the model that an engine serves.
+
+    python export.py --model_name_or_path out/qat
+    python export.py --model_name_or_path out/qad --format gguf --output_dir out/gguf
+    python export.py --model_name_or_path out/qat/checkpoint-500 --format bf16 --output_dir out/step-500
+
+    --format compressed-tensors   packed codes and scales, for vLLM and transformers
+    --format gguf                 Q4_0, Q8_0 or MXFP4 blocks in model.gguf, for llama.cpp
+    --format modelopt             FP8 or NVFP4, for TensorRT-LLM and vLLM
+    --format bf16                 the quantized values as an ordinary model, for anything that reads one
+
+Nothing is quantized again: the codes that are written are the codes that were trained. One tensor is in memory at a
+time, so one process on a CPU is enough for any model. docs/serving.md has the details.
+"""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import common
+from common import exports
+
+
+@dataclass
+class Flags(common.ModelFlags):
+    format: str = common.flag("compressed-tensors", "what to write", choices=list(exports.FORMATS))
+
+
+def size(count: int) -> str:
+    return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.2f} MB"
+
+
+def export(flags: Flags) -> None:
+    # Everything that can be refused is refused here, before any weight is read.
+    exports.check_destination(flags, flags.format)
+    writer = exports.format_module(flags.format)
+    served = common.open_served(flags)
+    warnings = writer.check(served)
+    for warning in warnings:
+        common.warn(warning)
+
+    before = sum(map(math.prod, served.shapes.values())) * served.dtype.itemsize
+    common.say(
+        f"Exporting {flags.model_name_or_path} ({size(before)} unpacked) to {flags.output_dir} as {flags.format}."
+    )
+    if flags.dry_run:
+        common.say(f"Dry run: --format {flags.format} can hold this stage. Nothing was written.")
+        return
+
+    with exports.whole_or_absent(flags, flags.format) as draft:
+        writer.write(served, draft)
+        if served.has_adapter and flags.format == "compressed-tensors":
+            served.save_adapter(draft / "adapter_model", str(Path(flags.output_dir).resolve()))
+        # The card travels with the folder, so its commands are to be run inside it.
+        card = exports.model_card(served, flags.format, writer.commands(served, "."), warnings, flags.cache_dir)
+        (draft / "README.md").write_text(card, encoding="utf-8")
+        after = exports.weight_bytes(draft)
+
+    common.say("Every tensor was read back, and equals the stage's.")
+    common.say(f"Size: {size(before)} -> {size(after)} ({after / before:.0%})")
+    common.say("\n    ".join(["Serve it with:", *writer.commands(served, flags.output_dir)]))
+
+
+def main() -> None:
+    flags = common.parse_flags(Flags)
+    common.on_main(lambda: export(flags))
+
+
+if __name__ == "__main__":
+    common.launch(main)
