@@ -19,7 +19,7 @@ import common
 @dataclass
 class Flags(common.DistillationFlags, common.StageFlags):
     teacher_model: str = common.flag("self", "the model to imitate; self is the one that the chain started from")
-    learning_rate: float = common.flag(3e-5, "peak rate of the weights, or of the adapter", at_least=0)
+    learning_rate: float = common.flag(3e-5, "peak rate; with --lora the default is 3e-4", at_least=0)
 
 
 def divergence(student_logits: Tensor, teacher_logits: Tensor) -> Tensor:

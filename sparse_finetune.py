@@ -19,7 +19,7 @@ import common
 
 @dataclass
 class Flags(common.SparseTrainingFlags, common.PruningFlags, common.DistillationFlags, common.StageFlags):
-    learning_rate: float = common.flag(3e-4, "peak rate of the weights, or of the adapter", at_least=0)
+    learning_rate: float = common.flag(3e-4, "peak rate; with --lora the default is 3e-4", at_least=0)
 
 
 def loss(

@@ -63,12 +63,17 @@ def assign(scheme: Scheme, layers: list[Layer], attention: list[str], ignore: li
     choices = apply_rules(scheme, layers, attention)
     result = Assignment()
     shrunk: dict[int, int | None] = {}
+    experts = [layer for layer in layers if len(layer.shape) == 3 and layer.name not in ignored]
     for layer in layers:
         weight = choices[f"{layer.name}.weight_quantizer"]
         if layer.name not in ignored:
             if wanted := chosen_spec(scheme, choices, f"{layer.name}.weight_quantizer"):
                 flexible = bool(weight.format_rule and weight.format_rule.default_group and wanted.is_integer)
-                result.weights[layer.name] = spec = fitted(wanted, layer, flexible)
+                spec = fitted(wanted, layer, flexible)
+                # Engines read all of a block's experts with one scheme, so its group must fit each of their matrices.
+                for expert in experts if flexible and layer in experts else []:
+                    spec = fitted(spec, expert, flexible)
+                result.weights[layer.name] = spec
                 if spec != wanted:
                     shrunk[layer.shape[-1]] = spec.group_size
             if wanted := chosen_spec(scheme, choices, f"{layer.name}.input_quantizer"):

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+ADAPTER_LEARNING_RATE = 3e-4  # a step of an adapter moves the merged weight about a tenth as far as a step of its own
+
 
 def flag(default: Any, help: str, *, choices: list[str] | None = None, at_least: float | None = None) -> Any:
     """A documented dataclass field that becomes a flag."""
@@ -86,7 +88,7 @@ class TrainingFlags:
     do_train: bool = flag(True, "false calibrates, evaluates and saves")
     max_steps: int = flag(-1, "optimizer steps; if positive, it overrides --num_train_epochs", at_least=-1)
     num_train_epochs: float = flag(1.0, "passes over the data", at_least=0)
-    learning_rate: float = flag(1e-5, "peak rate of the weights, or of the adapter", at_least=0)
+    learning_rate: float = flag(1e-5, "peak rate; with --lora the default is 3e-4", at_least=0)
     scale_learning_rate: float = flag(1e-3, "peak rate of the scales' logarithms; 0 freezes them", at_least=0)
     lr_scheduler_type: str = flag(
         "linear",

@@ -38,7 +38,7 @@ class InputStatistics:
                 self.magnitudes[expert] += magnitude.sum(0)
                 self.squares[expert] += part.square().sum(0)
                 if self.hessian is not None:
-                    self.hessian[expert] += part.T @ part
+                    self.hessian[expert] += _gram(part, x.dtype)
 
     def combine_ranks(self) -> None:
         dist.all_reduce(self.largest, dist.ReduceOp.MAX)
@@ -52,6 +52,16 @@ class InputStatistics:
         """The Hessian's diagonal, relative to its mean. A dead input keeps a little, as damping would give it."""
         mean = self.squares.mean(-1, keepdim=True)
         return self.squares / mean.where(mean > 0, 1) + 0.01
+
+
+def _gram(rows: Tensor, dtype: torch.dtype) -> Tensor:
+    """rows.T @ rows. Numbers that came from bfloat16 lose nothing in the faster kinds of float32 product."""
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("medium" if dtype == torch.bfloat16 else before)
+    try:
+        return rows.T @ rows
+    finally:
+        torch.set_float32_matmul_precision(before)
 
 
 def group_by_input(sweep: Sweep, layers: dict[str, Projection]) -> list[list[str]]:

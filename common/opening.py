@@ -21,7 +21,7 @@ from .compiling import set_compiling
 from .data import Data, describe_row, prepare_data
 from .engines import warnings_for
 from .errors import UserError
-from .flags import AllFlags, ModelFlags, SparseTrainingFlags, TrainingFlags
+from .flags import ADAPTER_LEARNING_RATE, AllFlags, ModelFlags, SparseTrainingFlags, TrainingFlags
 from .folders import FORMAT_VERSION, check_output_dir, lock, read_json, remove, write_json
 from .gradual_pruning import pruning_window
 from .log import check_loggers
@@ -141,6 +141,8 @@ def _plan_run(flags: AllFlags, recipe: Settings, asked: dict[str, Any], earlier:
     if flags.model_max_length > limit:
         say(f"--model_max_length {flags.model_max_length} is lowered to {limit}, the most that the model takes.")
         flags.model_max_length = limit
+    if flags.lora and "learning_rate" not in flags.given:
+        flags.learning_rate = ADAPTER_LEARNING_RATE
     if flags.gradient_checkpointing is None:
         flags.gradient_checkpointing = (
             model.skeleton.supports_gradient_checkpointing and model.skeleton.num_parameters() >= 1e9

@@ -17,6 +17,9 @@ from .errors import Interrupted, UserError
 
 T = TypeVar("T")
 
+# Huge pages fault far less often. torch reads this when it makes its first tensor, which importing transformers does.
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+
 # Ranks wait for one another's slow work on a gloo group of their own, so that NCCL's watchdog never sees the wait.
 # The limit can be this long because a rank that dies closes its sockets, which ends the wait at once.
 _PATIENCE = timedelta(days=7)

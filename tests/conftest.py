@@ -21,3 +21,15 @@ def text(tmp_path_factory):
     rng = random.Random(0)
     rows = [{"text": tiny.sentence(rng, rng.randint(5, 40))} for _ in range(80)]
     return tiny.write_jsonl(tmp_path_factory.mktemp("data") / "text.jsonl", rows)
+
+
+@pytest.fixture(scope="session")
+def scored_rows():
+    rng, tokenizer = random.Random(1), tiny.make_tokenizer()
+    return [tokenizer(tiny.sentence(rng, rng.randint(4, 30))).input_ids for _ in range(11)]
+
+
+@pytest.fixture(scope="session")
+def scored(tmp_path_factory, scored_rows):
+    """Those rows as a file, for --eval_dataset."""
+    return tiny.write_jsonl(tmp_path_factory.mktemp("data") / "scored.jsonl", [{"input_ids": ids} for ids in scored_rows])
