@@ -147,6 +147,7 @@ def test_a_missing_library_is_named_with_its_install_command(monkeypatch):
 
 def test_a_sparse_stage_exports_as_plain_weights_with_its_zeros(llama, text, tmp_path):
     data = ["--dataset", text, "--calib_size", 4, "--model_max_length", 64, "--do_eval", "false"]
+    data += ["--torch_compile", "false"]
     run("calibrate.py", "--model_name_or_path", llama, "--output_dir", tmp_path / "stage", "--sparsity", "2:4", *data)
     for format in ("compressed-tensors", "modelopt"):
         export(tmp_path / "stage", tmp_path / format, "--format", format)

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import pytest
 import torch
@@ -178,6 +179,7 @@ def test_an_independent_reader_finds_the_same_model_in_the_modelopt_layout(quant
     convert_checkpoint(folder, tmp_path / "converted", ModelOptConverter.from_pretrained(folder), max_workers=1)
 
     converted = load_file(tmp_path / "converted/model.safetensors")
+    converted = {re.sub(r"[kv]_proj\.([kv]_scale)", r"\1", name): tensor for name, tensor in converted.items()}
     expected = load_file(export(stage)[0] / "model.safetensors")
     assert converted.keys() == expected.keys()
     for name, tensor in expected.items():

@@ -46,6 +46,7 @@ def llama_cpp(program, *args):
 
 def calibrate(model, text, folder, *args):
     quick = ["--calib_algorithm", "max", "--calib_size", 4, "--model_max_length", 64, "--do_eval", "false"]
+    quick += ["--torch_compile", "false"]
     run("calibrate.py", "--model_name_or_path", model, "--dataset", text, "--output_dir", folder, *quick, *args)
     return folder
 

@@ -40,8 +40,11 @@ def check(served: Served) -> list[str]:
 def misread(served: Served) -> Iterator[str]:
     """What transformers gets wrong about this model's packed form."""
     layers = served.layers.values()
-    if odd := [name for name, layer in served.layers.items() if layer.kind in ("conv1d", "router") and layer.weight]:
-        yield f"cannot load packed layers that are not nn.Linear ({engines.name_some(odd)})"
+    packed = {name: layer.kind for name, layer in served.layers.items() if layer.weight or layer.input}
+    if odd := [name for name, kind in packed.items() if kind in ("conv1d", "router", "embedding")]:
+        yield f"cannot load quantized layers that are not nn.Linear ({engines.name_some(odd)})"
+    elif served.kv and any(layer.kind == "conv1d" for layer in layers):
+        yield "leaves the KV cache of GPT-2's attention unquantized"
     specs = [spec for layer in layers for spec in (layer.weight, layer.input) if spec]
     if served.dtype == torch.float32 and any(spec.grid.group_size for spec in specs):
         yield "runs NVFP4 and MX formats only in bfloat16, and this chain is float32"
@@ -50,7 +53,7 @@ def misread(served: Served) -> Iterator[str]:
         return
     weight, inputs = next(iter(experts))
     if len(experts) > 1 or not weight:
-        yield "cannot load experts that are unquantized, or not all quantized alike, from a packed model"
+        yield "may fail to load a packed model whose experts are unquantized, or not all quantized alike"
     elif weight.format in ("NVFP4", "MXFP8") or weight.per == "block" or engines.is_w8a8(weight, inputs):
         yield f"cannot load experts with {engines.describe(weight, inputs)} correctly"
     elif not weight.symmetric:

@@ -1,6 +1,7 @@
 """The README.md of an export, with the front matter that the Hugging Face Hub reads."""
 
 import re
+import shlex
 from collections import Counter
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from transformers.utils import cached_file
 from .. import engines
 from ..served import Served
 
+SHOWN_FLAGS = ("quant_cfg", "sparsity", "dataset", "eval_dataset", "teacher_model")
 ROWS = {"original": "original model", "start": "compressed, before training", "final": "final"}
 
 
@@ -41,7 +43,7 @@ def model_card(
     if served.record.get("revision"):  # the Hub takes only its own names, and only they have a revision
         front |= {"base_model": original, "base_model_relation": "quantized" if schemes else "finetune"}
     lines = ["---", yaml.safe_dump(front).rstrip(), "---", "", f"# {text(Path(original).name)}, {format_name}", ""]
-    lines += [f"Made from {text(original)} with nanoqat. The original's licence applies.", "", "## Scheme", ""]
+    lines += [f"Made from {text(original)} with nanoqat.", "", "## Scheme", ""]
     lines += [f"- {count} layers: {scheme}" for scheme, count in schemes.items()] or ["- No layer is quantized."]
     lines += [f"- KV cache: {spec}" for spec in set(served.kv.values())]
     if sparsity := served.metrics.get("sparsity"):
@@ -49,12 +51,11 @@ def model_card(
 
     lines += ["", "## Stages", ""]
     for number, stage in enumerate(served.record["stages"], 1):
-        shown = ("quant_cfg", "sparsity", "dataset", "eval_dataset", "teacher_model")
-        given = [f"--{key} {stage['flags'][key]}" for key in shown if stage["flags"].get(key)]
-        data = (
-            "" if stage["flags"].get("dataset") or stage["flags"].get("eval_dataset") else ", on the model's own text"
-        )
-        lines += [f"{number}. {text(' '.join([stage['script'], *given]))}{data}"]
+        flags, words = stage["flags"], [stage["script"]]
+        for key in filter(flags.get, SHOWN_FLAGS):
+            words += [f"--{key}", *map(str, flags[key] if isinstance(flags[key], list) else [flags[key]])]
+        own_text = "" if flags.get("dataset") or flags.get("eval_dataset") else ", on the model's own text"
+        lines += [f"{number}. {text(shlex.join(words))}{own_text}"]
 
     if measured := {label: served.metrics[key] for key, label in ROWS.items() if served.metrics.get(key)}:
         lines += ["", "## Measured by the last stage, on its evaluation rows", ""]
