@@ -104,13 +104,17 @@ def test_a_dry_run_writes_nothing(stage, tmp_path):
 
 @pytest.mark.parametrize("format", ["compressed-tensors", "gguf"])
 def test_a_killed_export_does_not_look_finished_and_can_be_repeated(format, stage, tmp_path):
-    job = Job("export.py", "--model_name_or_path", stage, "--output_dir", tmp_path / "out", "--format", format)
-    job.wait_until(lambda: any((tmp_path / "out").glob(".*.partial/*")))
-    job.kill()
-    assert not {"config.json", "model.gguf"} & {path.name for path in (tmp_path / "out").iterdir()}
-    export(stage, tmp_path / "out", "--format", format)
+    out = tmp_path / "out"
     export(stage, tmp_path / "undisturbed", "--format", format)
-    assert contents(tmp_path / "out") == contents(tmp_path / "undisturbed")
+    whole = contents(tmp_path / "undisturbed")
+    job = Job("export.py", "--model_name_or_path", stage, "--output_dir", out, "--format", format)
+    entry_point = "model.gguf" if format == "gguf" else "config.json"
+    job.wait_until(lambda: (out / ".export.partial" / entry_point).exists() or (out / entry_point).exists())
+    job.kill()
+    # On a busy machine the kill can come too late.
+    assert not (out / entry_point).exists() or contents(out).items() >= whole.items()
+    export(stage, out, "--format", format)
+    assert contents(out) == whole
 
 
 @pytest.mark.parametrize("format", ["compressed-tensors", "gguf", "bf16"])

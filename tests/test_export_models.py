@@ -123,7 +123,7 @@ def test_each_scheme_loads_as_it_was_trained(quant_cfg, llama, tmp_path):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_loads_as_it_was_trained(family, tmp_path):
-    stage = train(make_model(tmp_path / "model", family), tmp_path, "INT4_W", "--group_size", 32)
+    stage = train(make_model(tmp_path / "model", family), tmp_path, "INT4_W")
     folder, warnings = export(stage)
     assert "warning" not in warnings
     assert_is_the_trained_model(folder, stage)
@@ -141,6 +141,8 @@ def test_where_transformers_misreads_the_packed_form_export_warns_and_bf16_is_ri
         name.removesuffix(".weight_packed") for name in tensors if name.endswith(".weight_packed")
     }
     assert_is_the_trained_model(export(stage, "bf16")[0], stage)
+    with pytest.raises((AssertionError, RuntimeError)):  # once transformers reads these, the warning can go
+        assert_holds_the_trained_weights(load(packed)[0], stage)
 
 
 @pytest.mark.parametrize(

@@ -15,14 +15,10 @@ RECORD = "export.json"  # marks the folder as an export's
 ENTRY_POINTS = ("config.json", "model.gguf")
 # Whatever of an earlier model could be loaded along with this one. --overwrite_output_dir leaves other files alone.
 STALE = (
-    "nanoqat.json",
-    "run.json",
-    "model*.safetensors*",
-    "adapter_*",
-    "hf_quant_config.json",
-    "generation_config.json",
+    *("nanoqat.json", "run.json", "model*.safetensors*", "hf_quant_config.json", "generation_config.json"),
+    *("adapter_model*", "adapter_config.json", "tokenizer.*", "tokenizer_config.json", "special_tokens_map.json"),
+    *("added_tokens.json", "chat_template.*", "additional_chat_templates"),
 )
-STALE_TOKENIZER = ("tokenizer*", "*chat_template*", "special_tokens_map.json", "added_tokens.json")
 
 
 def origin(flags: ModelFlags, format_name: str) -> dict[str, str]:
@@ -54,7 +50,7 @@ def whole_or_absent(flags: ModelFlags, format_name: str) -> Iterator[Path]:
         for path in filter(Path.is_file, draft.rglob("*")):
             with path.open("rb") as file:
                 os.fsync(file.fileno())
-        folders.remove(folder, *ENTRY_POINTS, *STALE, *STALE_TOKENIZER)
+        folders.remove(folder, *ENTRY_POINTS, *STALE)
         folders.write_json(folder / RECORD, origin(flags, format_name))
         for path in sorted(draft.iterdir(), key=lambda path: path.name in ENTRY_POINTS):
             path.replace(folder / path.name)

@@ -125,7 +125,7 @@ def add_settings(writer: gguf.GGUFWriter, config: Any) -> None:
         scalar = round(config.query_pre_attn_scalar * gemma_query_factor(config) ** 2)
         assumed |= {"tie_word_embeddings": True, "query_pre_attn_scalar": scalar}
     for key, value in assumed.items():
-        if getattr(config, key, value) != value:
+        if (getattr(config, key, value) or None) != (value or None):  # configs spell "off" in several ways
             raise refuse(f"a {family} model with {key}={getattr(config, key)!r}; llama.cpp assumes {value!r}")
 
     writer.add_block_count(config.num_hidden_layers)
@@ -165,6 +165,8 @@ def add_gemma_settings(writer: gguf.GGUFWriter, config: Any) -> None:
         writer.add_sliding_window(config.sliding_window)
         writer.add_sliding_window_pattern(period)
     if local := config.rope_parameters.get("sliding_attention"):
+        if local["rope_type"] != "default":
+            raise refuse(f"rope scaling in sliding layers ({local})")
         writer.add_rope_freq_base_swa(local["rope_theta"])
     if config.model_type == "gemma2":  # llama.cpp always caps Gemma 2; a cap this far away changes nothing
         writer.add_attn_logit_softcapping(config.attn_logit_softcapping or 1e6)
@@ -227,7 +229,8 @@ def write(served: Served, folder: Path) -> None:
     extra = {} if (divisors := rope_divisors(config)) is None else {"rope_freqs.weight": divisors}
     layout |= {name: Slot(Type.F32, tuple(tensor.shape), [name]) for name, tensor in extra.items()}
     write_header(served, path, layout)
-    places, end = {}, path.stat().st_size
+    places: dict[str, tuple[int, Slot]] = {}
+    end = path.stat().st_size
     for slot in layout.values():
         end += -end % gguf.GGUF_DEFAULT_ALIGNMENT
         places |= {name: (end + index * slot.bytes_per_source, slot) for index, name in enumerate(slot.sources)}
