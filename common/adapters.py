@@ -52,7 +52,7 @@ def _peft_names(layers: list[str], sites: dict[str, Site]) -> dict[str, str]:
 
 
 def adapter_tensors(adapter: Adapter, sites: dict[str, Site], read: Reader) -> dict[str, torch.Tensor]:
-    tensors = {}
+    tensors: dict[str, torch.Tensor] = {}
     for layer, name in _peft_names(adapter.layers, sites).items():
         lora_A, lora_B = read(f"{layer}.lora_A").cpu(), read(f"{layer}.lora_B").cpu()
         if sites[layer].kind == "expert":

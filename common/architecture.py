@@ -28,7 +28,7 @@ class Site(NamedTuple):
 def empty_model(config: Any, dtype: torch.dtype, flags: ModelFlags) -> Any:
     """Parameters are on the meta device. Buffers are real, since files do not hold the rotary tables and their kin."""
 
-    def to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+    def to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> Any:
         return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
     try:

@@ -12,14 +12,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .data import Data, Document, Documents
+from .data import Data, Documents
 from .process import device, rank, sum_over_ranks, world_size
+from .rows import IGNORED, Document
 
 Row = list[Document]
-NO_LABEL = -100
 _OPEN_ROWS = 32
 # For a rank that has no rows left. It must still run the model, since the others wait for its shards.
-_FILLER = Document(np.zeros(2, np.int64), np.full(2, NO_LABEL))
+_FILLER = Document(np.zeros(2, np.int64), np.full(2, IGNORED))
 
 
 @dataclass
@@ -37,10 +37,10 @@ class Batch:
 
 def make_batch(rows: list[Row]) -> Batch:
     filled = rows or [[_FILLER]]
-    shifted = [np.append(document.labels[1:], NO_LABEL) for row in filled for document in row]
+    shifted = [np.append(document.labels[1:], IGNORED) for row in filled for document in row]
     targets = torch.from_numpy(np.concatenate(shifted).astype(np.int64))
-    tensors = targets, torch.arange(len(targets) if rows else 0), (targets != NO_LABEL).nonzero()[:, 0]
-    return Batch(filled, *(tensor.to(device()) for tensor in tensors))
+    tokens, labelled = torch.arange(len(targets) if rows else 0), (targets != IGNORED).nonzero()[:, 0]
+    return Batch(filled, targets.to(device()), tokens.to(device()), labelled.to(device()))
 
 
 def deal(rows: list[Row], batch_size: int) -> list[Batch]:

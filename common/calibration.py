@@ -48,6 +48,7 @@ def calibrate(run: Run) -> None:
 def starting_weights(run: Run) -> Reader:
     """The model before training: calibrated, with any new adapter, and packed if the plan says so."""
     sites = run.input.sites
+    read: Reader
     if run.compression.calibrates:
         read, has = TensorFiles(run.start_folder).read, replace(run.plan, adapter=None)
     else:
@@ -118,8 +119,13 @@ def _compress_and_write(
         part[f"{name}.kv_scales"].copy_(input_scale(largest, plan.kv[name], run.config.dtype))
 
     solvers = [(sweep.index + index) % world_size() for index in range(len(groups))]
-    mine = [index for index, solver in enumerate(solvers) if solver == rank()]
-    together(lambda: [compress_layers(groups[index], statistics[index], how, run.flags.dampening) for index in mine])
+
+    def solve_my_groups() -> None:
+        for group, seen, solver in zip(groups, statistics, solvers, strict=True):
+            if solver == rank():
+                compress_layers(group, seen, how, run.flags.dampening)
+
+    together(solve_my_groups)
     for group, solver in zip(groups, solvers, strict=True):
         for parameter in (parameter for layer in group.values() for parameter in layer.parameters()):
             dist.broadcast(parameter.data, solver)

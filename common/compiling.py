@@ -46,7 +46,7 @@ def _compile(function: Callable) -> Callable:
 
 def run_fused(function: Callable, *arguments: Any) -> Any:
     """Call a function of tensors that have rows. It is compiled once, for any number of rows."""
-    if not _enabled or arguments[0].shape[0] < 2:
+    if not _enabled or len(arguments[0]) < 2 or arguments[0].device != device():
         return function(*arguments)
     for argument in arguments:
         if isinstance(argument, torch.Tensor) and argument.shape[:1] == arguments[0].shape[:1]:

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from .batches import evaluation_batches
-from .language_model import LanguageModel, load_frozen
+from .language_model import LanguageModel
+from .loading import load_frozen
 from .losses import cross_entropy, forward_kl, sum_over_tokens
 from .process import progress_bar, stop_if_requested, sum_over_ranks
 from .run import Run

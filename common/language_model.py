@@ -9,20 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import register_fsdp_forward_method
 
-from .architecture import Site, empty_model, find_blocks, unique_tensors
-from .batches import Batch, Row, make_batch
-from .data import Document
-from .errors import UserError
-from .flags import AllFlags
-from .plan import Plan
-from .process import device, gather, say, stop_alone_if_requested, together
+from .batches import Batch, Row
+from .process import device
 from .projection import Projection
-from .sharding import allocate, fill, shard, whole
-from .stored import Stored
-from .surgery import install
-from .weights import Reader
+from .sharding import whole
 
 
 class LogitTransform(NamedTuple):
@@ -145,79 +136,3 @@ class LanguageModel(nn.Module):
         """Drop the gathered weights, which stay after a forward pass that has no backward."""
         for unit in self.units:
             unit.reshard()
-
-
-def load_sharded(
-    config: Any, sites: dict[str, Site], plan: Plan, read: Reader, flags: AllFlags, training: bool = False
-) -> LanguageModel:
-    plain = empty_model(config, config.dtype, flags)
-    layers = install(plain, sites, plan, learn_scales=training and flags.scale_learning_rate > 0)
-    for name, parameter in plain.named_parameters():
-        key = name.rpartition(".")[2]
-        if key in ("log_scale", "log_input_scale", "lora_A", "lora_B"):
-            trained = training
-        else:
-            trained = training and parameter.requires_grad | (key == "weight") and not plan.adapter
-        if trained:
-            parameter.data = parameter.data.float()
-        parameter.requires_grad_(trained)
-    if training and flags.gradient_checkpointing:
-        if not plain.supports_gradient_checkpointing:
-            raise UserError(f"{type(plain).__name__} cannot recompute its blocks. Pass --gradient_checkpointing false.")
-        plain.gradient_checkpointing_enable({"use_reentrant": False})
-
-    model = LanguageModel(plain, layers).eval()
-    model.units = shard(model, find_blocks(plain)[1], config.dtype, flags)
-    register_fsdp_forward_method(model, "own_forward")
-    for parameter in plain.parameters():
-        allocate(parameter, torch.device("cpu") if flags.cpu_offload else device())
-    for buffer in plain.buffers():
-        buffer.data = buffer.to(device())
-    model.tensors, model.aliases = unique_tensors(plain)
-
-    def read_unless_stopped(name: str) -> Tensor:
-        stop_alone_if_requested()
-        return read(name)
-
-    together(lambda: fill(model.tensors, read_unless_stopped))
-    _probe_fast_paths(model, flags)
-    return model
-
-
-def load_frozen(stored: Stored, flags: AllFlags) -> LanguageModel:
-    together(stored.check_files)
-    return load_sharded(stored.config, stored.sites, stored.plan, stored.read, flags)
-
-
-@torch.no_grad()
-def _probe_fast_paths(model: LanguageModel, flags: AllFlags) -> None:
-    """Both fast paths can be silently wrong on an architecture that nobody tried, so check them against its own."""
-    name, vocabulary = type(model.model).__name__, model.model.config.get_text_config().vocab_size
-    first, other, last = (Document(ids, ids) for ids in np.random.RandomState(0).randint(vocabulary, size=(3, 6)))
-
-    if model.chunks_logits:
-        own = model.own_forward(input_ids=torch.from_numpy(first.ids).to(device())[None], use_cache=False).logits[0]
-        output = model(make_batch([[first]]))
-        same = output.head.weight is not None and output.hidden.shape[-1] == output.head.weight.shape[-1]
-        if same:
-            ours = transform_logits(output.head.product(output.hidden), output.head.transform)
-            tolerance = 2 * torch.finfo(own.dtype).eps + 1e-5
-            same = (
-                ours.shape == own.shape
-                and not ((ours - own).abs() > tolerance * own.abs().mean() + tolerance * own.abs()).any()
-            )
-        model.chunks_logits = all(gather(same))
-    if not model.chunks_logits:
-        say(f"{name} computes its logits in a way of its own, so they are taken whole from it. That needs more memory.")
-
-    if model.packs and flags.packing:
-        # What a change to the first document does to the last, packed and as one long document.
-        joined = [[Document(*[np.concatenate([start.ids, last.ids])] * 2)] for start in (first, other)]
-        hidden = model(make_batch([[first, last], [other, last], *joined])).hidden.view(4, 12, -1)[:, 6:].float()
-        leak, context = (hidden[0] - hidden[1]).norm(), (hidden[2] - hidden[3]).norm()
-        # Experts multiply matrices whose shapes depend on all tokens, which adds rounding noise but no leak.
-        has_experts = any(len(layer.shape) == 3 for layer in model.layers.values())
-        model.packs = all(gather(not leak > context * (0.05 if has_experts else 1e-3)))
-    if flags.packing and not model.packs:
-        say(f"Packed documents would see each other in {name}, so each gets a padded row of its own. That is slower.")
-    model.release()

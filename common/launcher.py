@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+import gc
 import json
 import os
 import signal
@@ -29,6 +30,7 @@ _OUT_OF_MEMORY = (
 
 def launch(main: Callable[[], None]) -> None:
     """Join the other ranks, run `main`, and exit."""
+    gc.freeze()  # so that collections do not walk all that the imports made
     _die_with_torchrun()
     transformers.logging.disable_progress_bar()
     join_ranks()

@@ -10,18 +10,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .batches import NO_LABEL, Batch
+from .batches import Batch
 from .compiling import run_fused
 from .flags import DistillationFlags
 from .language_model import LogitTransform, Output, transform_logits
+from .rows import IGNORED
 
 # From a chunk's float32 logits, the teacher's (or None) and the targets, to a vector of sums over its tokens.
 ChunkLosses = Callable[[Tensor, Any, Tensor], Tensor]
-_LOGITS_PER_CHUNK = {"cpu": 15 << 20, "cuda": 256 << 20}
+LOGITS_PER_CHUNK = {"cpu": 15 << 20, "cuda": 256 << 20}
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
-    return F.cross_entropy(logits, targets, ignore_index=NO_LABEL, reduction="sum")
+    return F.cross_entropy(logits, targets, ignore_index=IGNORED, reduction="sum")
 
 
 def forward_kl(student_logits: Tensor, teacher_logits: Tensor) -> Tensor:
@@ -101,7 +102,7 @@ def sum_over_tokens(
 
     sums, targets = torch.zeros(len(weights), dtype=torch.float64, device=hidden.device), batch.targets[positions]
     vocabulary = hidden.shape[-1] if head.weight is None else len(head.weight)
-    chunks = max(-(-len(hidden) * vocabulary // _LOGITS_PER_CHUNK[hidden.device.type]), 1)
+    chunks = max(-(-len(hidden) * vocabulary // LOGITS_PER_CHUNK[hidden.device.type]), 1)
     size = max(-(-len(hidden) // chunks), 1)
     with torch.no_grad():
         for start in range(0, len(hidden), size):
@@ -154,6 +155,6 @@ class _KnownGradients(torch.autograd.Function):
         return value.clone()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
         return None, None, *(None if gradient is None else gradient.mul_(grad) for gradient in gradients)

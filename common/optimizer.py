@@ -1,6 +1,7 @@
 """Fused AdamW on the float32 shards, its schedule, and the gradient's norm."""
 
 import math
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,7 +17,7 @@ def make_optimizer(tensors: dict[str, Tensor], flags: TrainingFlags) -> torch.op
     trained = {name: tensor for name, tensor in tensors.items() if tensor.requires_grad}
     scales = {name for name in trained if name.endswith((".log_scale", ".log_input_scale"))}
     matrices = {name for name in trained.keys() - scales if trained[name].ndim > 1 and not name.endswith("bias")}
-    groups = [
+    groups: list[dict[str, Any]] = [
         {"params": [t for name, t in trained.items() if name in matrices], "weight_decay": flags.weight_decay},
         {"params": [t for name, t in trained.items() if name not in matrices and name not in scales]},
         {"params": [t for name, t in trained.items() if name in scales], "lr": flags.scale_learning_rate},

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,8 @@ import torch
 from .data import cache_folder
 from .flags import AllFlags
 from .folders import write_text
-from .language_model import LanguageModel, load_frozen
+from .language_model import LanguageModel
+from .loading import load_frozen
 from .process import device, gather, on_main, progress_bar, rank, stop_if_requested, world_size
 from .stored import Stored
 
@@ -24,6 +26,13 @@ _SMALL_MODEL_BYTES = 2 << 30
 def planned_rows(flags: AllFlags) -> dict[str, int]:
     wants_eval = flags.do_eval and not flags.eval_dataset
     return {"train": flags.train_size or TRAIN_ROWS, "eval": (flags.eval_size or EVAL_ROWS) if wants_eval else 0}
+
+
+def announcement(flags: AllFlags) -> str:
+    rows, length = planned_rows(flags), min(ROW_TOKENS, flags.model_max_length)
+    size = f"{rows['train']} rows of {length} tokens, and {rows['eval']} more to evaluate on"
+    advice = "" if flags.train_size else " That is demo-sized: for a real run, raise --train_size or give a --dataset."
+    return f"No --dataset, so the original model writes its own text: {size}.{advice}"
 
 
 def with_own_text(flags: AllFlags, original: Stored, tokenizer: Any) -> AllFlags:
@@ -38,8 +47,14 @@ def with_own_text(flags: AllFlags, original: Stored, tokenizer: Any) -> AllFlags
         written = _write_rows(
             load_frozen(original, flags), tokenizer, {s: rows[s] for s in missing}, length, flags.seed
         )
-        on_main(lambda: [write_text(cached[split], written[split]) for split in missing])
-    on_main(lambda: [write_text(kept[split], cached[split].read_text()) for split in kept if not kept[split].exists()])
+        for split in missing:
+            on_main(partial(write_text, cached[split], written[split]))
+
+    def keep_copies() -> None:
+        for split in (split for split in kept if not kept[split].exists()):
+            write_text(kept[split], cached[split].read_text())
+
+    on_main(keep_copies)
     eval_dataset = [str(kept["eval"])] if "eval" in kept else flags.eval_dataset
     return replace(flags, dataset=[str(kept["train"])], eval_dataset=eval_dataset)
 
@@ -69,7 +84,8 @@ def _write_rows(model: LanguageModel, tokenizer: Any, rows: dict[str, int], leng
             random = np.random.RandomState([seed, split == "eval", start])
             # A random first token spreads the rows over topics.
             ids = torch.tensor([[*opening, token] for token in random.choice(ordinary, count)], device=device())
-            ids, memory = ids[:1] if is_spare else ids, {}
+            ids = ids[:1] if is_spare else ids
+            memory: dict[str, Any] = {}
             while ids.shape[1] < length:
                 stop_if_requested()
                 if is_spare and stays_gathered:

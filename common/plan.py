@@ -58,4 +58,5 @@ class Plan:
     @staticmethod
     def from_json(saved: dict[str, Any]) -> "Plan":
         specs = {key: {name: Spec(**spec) for name, spec in saved[key].items()} for key in ("weights", "inputs", "kv")}
-        return Plan(**saved | specs | {"adapter": saved["adapter"] and Adapter(**saved["adapter"])})
+        fields: dict[str, Any] = saved | specs | {"adapter": saved["adapter"] and Adapter(**saved["adapter"])}
+        return Plan(**fields)

@@ -1,7 +1,6 @@
 """From the flags and what the input already is, to the plan and to what this stage must do to reach it."""
 
 import copy
-
 from typing import Any
 
 from .adapters import choose_adapter
@@ -68,7 +67,8 @@ def _plan_quantization(flags: AllFlags, model: Stored, plan: Plan, how: Compress
         if wanted != has and (scheme.name != plan.quant_cfg or inline or flags.group_size or flags.ignore):
             raise UserError(
                 f"--quant_cfg {scheme.name} differs from how {model.name} is already quantized ({plan.quant_cfg}), and "
-                "nothing is quantized twice. Leave out --quant_cfg, --group_size and --ignore, or start from the original."
+                "nothing is quantized twice. Leave out --quant_cfg, --group_size and --ignore, or start from the "
+                "original."
             )
         say(f"{model.name} is already quantized this way, so it is not calibrated again.")
         return

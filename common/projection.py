@@ -6,8 +6,6 @@ Any of Qa, Qw, mask and B @ A may be absent. W is [N, K], or [experts, N, K]. A 
 adapter is added after the product instead (QLoRA).
 """
 
-from collections.abc import Callable
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -19,6 +17,8 @@ from .formats import Spec
 from .packing import from_fields, packed_width, unpack
 from .plan import Plan
 from .quantizers import dequantize, learned_scale, per_weight, quantize_input, quantize_weight, weight_codes
+
+TRAINING_ONLY = ("log_scale", "log_input_scale", "lora_A", "lora_B")  # a finished stage folds these in
 
 
 class Projection(nn.Module):
@@ -46,7 +46,7 @@ class Projection(nn.Module):
         self.adapter_apart = plan.packed
         self.lora_scaling = plan.adapter.scaling if plan.adapter else 0.0
         self.quantizing = True  # calibration turns this off while it observes
-        self.product: Callable | None = None  # for a layer that does something else than x @ W.T
+        self.wrapped: nn.Module | None = None  # a layer, without its weights, that does something else than x @ W.T
 
         *experts, rows, columns = site.shape
         shapes: dict[str, tuple[int, ...]] = {"weight": site.shape}
@@ -72,7 +72,8 @@ class Projection(nn.Module):
         dtypes = {"mask": torch.uint8, "weight": torch.int32 if plan.is_packed(name) else dtype}
         for key in self.TENSORS:
             empty = torch.empty(shapes.get(key, ()), dtype=dtypes.get(key, dtype), device="meta")
-            self.register_parameter(key, nn.Parameter(empty, requires_grad=False) if key in shapes else None)
+            is_trainable = key == "weight" and empty.is_floating_point()
+            self.register_parameter(key, nn.Parameter(empty, is_trainable) if key in shapes else None)
 
     def forward(self, x: Tensor, counts: list[int] | None = None) -> Tensor:
         """For experts, `x` is sorted by expert and `counts` says how many of its rows each one gets."""
@@ -82,8 +83,9 @@ class Projection(nn.Module):
         return self._forward(x, counts)
 
     def _forward(self, x: Tensor, counts: list[int] | None) -> Tensor:
-        if self.product:
-            return self.product(self.served_input(x), self.served_weight(), self.bias)
+        if self.wrapped is not None:
+            lent = {"weight": self.served_weight()} | ({} if self.bias is None else {"bias": self.bias})
+            return torch.func.functional_call(self.wrapped, lent, (self.served_input(x),))
         y = _linear(self.served_input(x), self.served_weight(), self.bias, counts)
         if self.adapter_apart and self.lora_A is not None and self.lora_B is not None:
             y = y + _linear(_linear(x, self.lora_A, None, counts), self.lora_B, None, counts) * self.lora_scaling

@@ -56,7 +56,7 @@ def quantize_weight(weight: Tensor, spec: Spec, scale: Tensor, zero_point: Tenso
 
 def quantize_input(x: Tensor, spec: Spec, scale: Tensor | None = None) -> Tensor:
     """`scale` is the calibrated one of an input per tensor, or NVFP4's global scale."""
-    runs = x.reshape(-1, spec.group_size if spec.per == "group" else x.shape[-1])
+    runs = x.reshape(-1, spec.group_size or x.shape[-1])
     if spec.per == "tensor" and scale is not None:
         scale = scale.float().expand(len(runs), 1).contiguous()
         return _StaticQuantizer.apply(runs, scale, None, spec.grid).view(x.shape)
@@ -111,7 +111,7 @@ class _StaticQuantizer(torch.autograd.Function):
         return run_fused(_values, *_detached(runs, scale, zero_point), grid)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return *run_fused(_gradients, *_detached(grad.contiguous(), *ctx.saved_tensors), ctx.grid), None, None
 
 
@@ -123,5 +123,5 @@ class _DynamicQuantizer(torch.autograd.Function):
         return run_fused(_dynamic_values, runs.detach(), spec, *_detached(global_scale))
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return grad, None, None

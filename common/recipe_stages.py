@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from .errors import UserError
-from .folders import check_output_dir, lock, read_json, remove, write_json, write_text
+from .folders import check_output_dir, lock, remove, write_json
 from .modifiers import Settings
 from .planning import layers_of
 from .process import on_main, say, together
 from .recipes import read_recipe, recipe_text, stage_settings
-from .resuming import check_same_flags, clear
+from .resuming import clear
 from .stored import open_stored
 
 
@@ -30,7 +30,7 @@ def recipe_stages(flags: Any) -> Iterator[tuple[Any, Settings]]:
     modules |= {name: ("Linear",) for name, site in model.sites.items() if site.kind == "expert"}
     settings = [stage_settings(stage, layers_of(model), modules) for stage in stages]
     runs = [_stage_flags(flags, stage.name, decided) for stage, decided in zip(stages, settings, strict=True)]
-    for index, stage in enumerate(stages[:-1]):
+    for index in range(len(stages) - 1):
         runs[index].output_dir = runs[index + 1].model_name_or_path = str(folder / "stages" / str(index + 1))
     for index, stage_flags in enumerate(runs):
         stage_flags.recipe = stages[index].text  # so that a resume notices a changed recipe

@@ -121,7 +121,8 @@ def stage_readme(run: Run) -> str:
     sections = [
         f"# A nanoqat stage\n\nThis is the output of a training or calibration run, and the input of the next.{packed}",
         f"{_REMINDER} export.py gives the served model:\n\n{block(_export_command(run.folder))}",
-        f"## How it was made\n\nFrom\n\n{block(run.record()['original_model'])}\n\nby\n\n{block(chr(10).join(commands))}",
+        f"## How it was made\n\nFrom\n\n{block(run.record()['original_model'])}",
+        "by\n\n" + block("\n".join(commands)),
         f"## What it is\n\n{block(describe_plan(run))}",
         f"## Figures\n\nKL is from the original, in nats per token.\n\n{block(metrics_table(run.metrics))}",
     ]

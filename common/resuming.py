@@ -19,28 +19,11 @@ _MAY_CHANGE = {
     *("per_device_train_batch_size", "gradient_accumulation_steps", "per_device_eval_batch_size"),
 }
 _START_AGAIN = "or start again with another --output_dir or with --overwrite_output_dir."
-_RESULTS = (
-    *(
-        "nanoqat.json",
-        "checkpoint-*",
-        "start",
-        "own-text",
-        "stages",
-        "quantization",
-        "masks",
-        "adapter_model",
-        "recipe",
-    ),
-    *(
-        "model*.safetensors*",
-        "*.partial",
-        "metrics.json",
-        "log.jsonl",
-        "report.png",
-        "tensorboard",
-        "chat_template.jinja",
-    ),
-)
+_RESULTS = [  # the mark of a finished stage goes first
+    *("nanoqat.json", "export.json", "checkpoint-*", "start", "own-text", "stages", "*.partial"),
+    *("model*.safetensors*", "quantization", "masks", "adapter_model", "recipe", "chat_template.jinja"),
+    *("metrics.json", "log.jsonl", "tensorboard"),
+]
 
 
 def named_checkpoint(flags: AllFlags) -> Path | None:
@@ -104,7 +87,7 @@ def check_same_inputs(settings: dict[str, Any], earlier: dict[str, Any]) -> None
         "input_fingerprint": "The weights of --model_name_or_path",
     }
     for key, subject in what.items():
-        if key in settings and key in earlier and settings[key] != earlier[key]:
+        if settings[key] != earlier[key]:
             raise UserError(f"{subject} have changed since the run began. Restore them, {_START_AGAIN}")
 
 

@@ -14,7 +14,8 @@ from .adapters import adapter_tensors, write_adapter
 from .disk_names import to_disk
 from .folders import remove, unlock, write_json, write_text
 from .language_model import LanguageModel
-from .process import device, gather, is_main, on_main, say
+from .process import device, gather, on_main, say
+from .projection import TRAINING_ONLY
 from .quantizers import dequantize
 from .report import closing_words, layer_table, stage_readme
 from .run import Run
@@ -61,7 +62,8 @@ def _write_tensors(run: Run, model: LanguageModel) -> tuple[dict[str, str], dict
     plan, sites, read = run.plan, run.input.sites, settled(model.read, model.aliases, run.plan, run.config.dtype)
     size = sum(tensor.numel() for tensor in model.tensors.values()) * run.config.dtype.itemsize
     writers = {name: TensorWriter(run.folder / name, size) for name in ("", "quantization", "masks")}
-    digests, layers = {}, {}
+    digests: dict[str, str] = {}
+    layers: dict[str, dict[str, Any]] = {}
 
     def write(module: str, tensors: dict[str, Tensor]) -> None:
         for name, tensor in tensors.items():
@@ -87,13 +89,14 @@ def _write_tensors(run: Run, model: LanguageModel) -> tuple[dict[str, str], dict
     by_module: dict[str, list[str]] = {}
     for name in model.tensors:
         module, _, key = name.rpartition(".")
-        if key not in ("log_scale", "log_input_scale", "lora_A", "lora_B"):
+        if key not in TRAINING_ONLY:
             by_module.setdefault(module, []).append(name)
     for module, names in by_module.items():
         tensors = {name: read(name) for name in names}
         tensors |= {name: tensors[name].to(run.config.dtype) for name in names if model.tensors[name].requires_grad}
         on_main(partial(write, module, tensors))
-    on_main(lambda: [writer.close() for writer in writers.values()])
+    for writer in writers.values():
+        on_main(writer.close)
     return digests, layers
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .adapters import adapter_tensors, write_adapter
-from .architecture import empty_model, unique_tensors
+from .architecture import unique_tensors
 from .disk_names import to_disk
 from .errors import UserError
 from .flags import ModelFlags

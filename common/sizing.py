@@ -1,4 +1,4 @@
-"""The memory and disk that a run needs, from the model's shapes alone. docs/clusters.md compares it with measurements."""
+"""The memory and disk that a run needs, from the model's shapes alone."""
 
 import math
 import shutil
@@ -8,6 +8,8 @@ from typing import Any
 from .architecture import Site, find_blocks
 from .flags import AllFlags
 from .folders import existing_parent
+from .losses import LOGITS_PER_CHUNK
+from .own_text import ROW_TOKENS
 from .plan import Plan
 from .process import device, warn, world_size
 from .run import Run
@@ -29,7 +31,14 @@ class Needs:
 
 
 def estimate(
-    model: Any, sites: dict[str, Site], plan: Plan, flags: AllFlags, ranks: int, tokens: int, teacher: Any
+    model: Any,
+    sites: dict[str, Site],
+    plan: Plan,
+    flags: AllFlags,
+    ranks: int,
+    tokens: int,
+    teacher: Any,
+    device_type: str,
 ) -> Needs:
     """`model` and `teacher` have no weights. `tokens` is what one rank's batch holds."""
     config, size = model.config.get_text_config(), 2 if flags.bf16 else 4
@@ -64,7 +73,7 @@ def estimate(
         kept = tokens * size * config.hidden_size * len(blocks) + per_block
     gathered = (outside + 2 * block) * size * (2 if teacher or flags.do_eval else 1)
     reducing = (outside + block) * (size + 4) if trained and not adapter else 0
-    logits = min(tokens * config.vocab_size, (256 if device().type == "cuda" else 15) << 20) * 12
+    logits = min(tokens * config.vocab_size, LOGITS_PER_CHUNK[device_type]) * 12
     working = gathered + reducing + per_block + kept * flags.do_train + logits
 
     hessians = sum(math.prod(site.shape[:-2]) * site.shape[-1] ** 2 for site in first)
@@ -75,10 +84,12 @@ def estimate(
 
 def needs_of(run: Run) -> Needs:
     lengths = run.data.train.lengths if len(run.data.train) else run.data.eval.lengths
-    row = run.row_length or (int(lengths.max()) if run.flags.dataset else 128)
+    row = run.row_length or (int(lengths.max()) if run.flags.dataset else ROW_TOKENS)
     rows = run.flags.per_device_train_batch_size if run.flags.do_train else run.flags.per_device_eval_batch_size
     teacher = run.teacher.skeleton if run.teacher else None
-    needs = estimate(run.input.skeleton, run.input.sites, run.plan, run.flags, world_size(), rows * row, teacher)
+    needs = estimate(
+        run.input.skeleton, run.input.sites, run.plan, run.flags, world_size(), rows * row, teacher, device().type
+    )
     needs.calibration *= run.compression.calibrates
     return needs
 
@@ -94,11 +105,15 @@ def disk_bytes(run: Run) -> float:
 
 def describe_needs(run: Run) -> str:
     needs, ranks = needs_of(run), run.flags.shard_size or world_size()
+    memory, shards, working, calibration, checkpoint, disk = (
+        f"{size / 1e9:.2f} GB"
+        for size in (needs.memory, needs.shards, needs.working, needs.calibration, needs.checkpoint, disk_bytes(run))
+    )
     return (
-        f"Memory per rank: about {needs.memory / 1e9:.2f} GB with the model sharded over {ranks}, beyond the interpreter's own.\n"
-        f"  {needs.shards / 1e9:.2f} GB of shards{' (in host memory)' * run.flags.cpu_offload}, which more ranks divide "
-        f"(try --shard_size N here); {needs.working / 1e9:.2f} GB to work in; {needs.calibration / 1e9:.2f} GB to calibrate.\n"
-        f"Disk: about {disk_bytes(run) / 1e9:.2f} GB; a checkpoint is {needs.checkpoint * run.flags.do_train / 1e9:.2f} GB."
+        f"Memory per rank: about {memory} beyond the interpreter's own, with the model sharded over {ranks} "
+        "(--shard_size N shows it for N).\n"
+        f"  {shards} of shards{' in host memory' * run.flags.cpu_offload} and {working} to work in; {calibration} to "
+        f"calibrate.\nDisk: about {disk}" + (f"; a checkpoint is {checkpoint}." if run.flags.do_train else ".")
     )
 
 

@@ -94,7 +94,8 @@ def open_stored(
     folder = hub.locate(name, flag, flags, revision)
     name, revision = (str(folder), None) if Path(name).expanduser().is_dir() else (name, folder.name)
     dtype = "bfloat16" if flags.bf16 else "float32"
-    plan, record = Plan(), {"original_model": name, "revision": revision, "dtype": dtype, "stages": []}
+    plan = Plan()
+    record: dict[str, Any] = {"original_model": name, "revision": revision, "dtype": dtype, "stages": []}
 
     if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
         base = _adapter_base(folder, flags)

@@ -12,6 +12,7 @@ from transformers.integrations.moe import ExpertsInterface
 from transformers.pytorch_utils import Conv1D
 
 from .architecture import Site
+from .errors import UserError
 from .plan import Plan
 from .projection import Projection
 from .quantizers import quantize_input
@@ -31,7 +32,7 @@ def install(model: Any, sites: dict[str, Site], plan: Plan, learn_scales: bool =
         if site.kind == "expert":
             parent.config._experts_implementation = _INTERFACE
         else:
-            _take_over(layer, getattr(parent, attribute))
+            _take_over(name, layer, getattr(parent, attribute))
         delattr(parent, attribute)
         setattr(parent, attribute, layer)
         layers[name] = layer
@@ -48,17 +49,16 @@ def install(model: Any, sites: dict[str, Site], plan: Plan, learn_scales: bool =
     return layers
 
 
-def _take_over(layer: Projection, module: nn.Module) -> None:
+def _take_over(name: str, layer: Projection, module: nn.Module) -> None:
     layer.bias = getattr(module, "bias", None)
     if type(module).forward in (nn.Linear.forward, Conv1D.forward):
         return
-
-    # Embeddings, routers and subclasses of Linear keep their own forward, and are handed the quantized weight.
-    def product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
-        tensors = {name: buffer.to(x.device) for name, buffer in module.named_buffers()} | {"weight": weight}
-        return torch.func.functional_call(module, tensors if bias is None else tensors | {"bias": bias}, (x,))
-
-    layer.product = product
+    # Embeddings, routers and subclasses of Linear keep their own forward, and are lent the quantized weight.
+    module.register_parameter("weight", None)
+    module.register_parameter("bias", None)
+    if others := list(module.state_dict()):
+        raise UserError(f"{name} cannot be compressed, since it also holds {others[0]}. Leave it out of the rules.")
+    layer.wrapped = module
 
 
 def _share_learned_scales(layers: list[Projection]) -> None:

@@ -118,7 +118,8 @@ class TensorWriter:
 
     def close(self) -> None:
         self._flush()
-        count, index = len(self.files), {}
+        count = len(self.files)
+        index: dict[str, str] = {}
         for number, names in enumerate(self.files, start=1):
             file = f"model-{number:05}-of-{count:05}.safetensors" if count > 1 else "model.safetensors"
             (self.folder / f"model-{number:05}.safetensors").replace(self.folder / file)

@@ -16,7 +16,8 @@ from .checkpoints import Progress, changing_tensors, load_checkpoint, save_check
 from .errors import Interrupted, UserError
 from .evaluation import evaluate, perplexity
 from .gradual_pruning import pruning_window, update_masks
-from .language_model import LanguageModel, load_frozen, load_sharded
+from .language_model import LanguageModel
+from .loading import load_frozen, load_sharded
 from .log import Log
 from .optimizer import gradient_norm, gradients, make_optimizer, rate_factors
 from .process import device, progress_bar, rank, say, stop_requested, sum_over_ranks, together, warn, world_size
@@ -176,14 +177,12 @@ def _step(
         progress.updates, progress.bad_steps = progress.updates + 1, 0
     else:
         progress.bad_steps += 1
-        warn(
-            f"step {progress.step} is skipped: its loss ({values['loss']}) or gradient norm ({values['grad_norm']}) is not finite."
-        )
+        warn(f"step {progress.step} is skipped: loss {values['loss']}, gradient norm {values['grad_norm']}.")
         if progress.bad_steps == _BAD_STEPS_IN_A_ROW or (
             progress.step == run.steps and progress.bad_steps >= min(2, run.steps)
         ):
             raise UserError(
-                f"The loss or gradient was not finite for {progress.bad_steps} steps in a row, up to step {progress.step}. "
+                f"The loss or gradient was not finite for {progress.bad_steps} steps in a row. "
                 f"Earlier checkpoints are whole. Lower --learning_rate ({run.flags.learning_rate}) or "
                 "--scale_learning_rate, or check the data and the model."
             )

@@ -32,4 +32,6 @@ def scored_rows():
 @pytest.fixture(scope="session")
 def scored(tmp_path_factory, scored_rows):
     """Those rows as a file, for --eval_dataset."""
-    return tiny.write_jsonl(tmp_path_factory.mktemp("data") / "scored.jsonl", [{"input_ids": ids} for ids in scored_rows])
+    return tiny.write_jsonl(
+        tmp_path_factory.mktemp("data") / "scored.jsonl", [{"input_ids": ids} for ids in scored_rows]
+    )

@@ -12,10 +12,9 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
+os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "tests")])  # the fork server ignores sys.path
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    ["common", "peft", "transformers.models.llama.modeling_llama", "torch._dynamo", "running"]
-)
+_context.set_forkserver_preload(["warm"])
 
 
 def free_port():

@@ -1,9 +1,8 @@
 """Short ways to run a stage on a tiny model, and to look at what it wrote."""
 
 import torch
-from safetensors.torch import load_file
-
 from running import Job, run
+from safetensors.torch import load_file
 
 QUICK = ("--torch_compile", "false", "--model_max_length", 64, "--calib_size", 16, "--logging_steps", 1)
 
@@ -27,7 +26,9 @@ def export(model, out, *flags):
 
 
 def tensors(folder, *subfolders):
-    files = [file for name in subfolders or ("", "quantization", "masks") for file in (folder / name).glob("*.safetensors")]
+    files = [
+        file for name in subfolders or ("", "quantization", "masks") for file in (folder / name).glob("*.safetensors")
+    ]
     assert files
     return {name: tensor for file in files for name, tensor in load_file(file).items()}
 
