@@ -1,6 +1,7 @@
 """Save and load all that an exact resume needs. Each rank writes and reads only its own shards."""
 
 import errno
+import math
 import os
 import shutil
 from dataclasses import asdict, dataclass, field
@@ -116,4 +117,7 @@ def load_checkpoint(folder: Path, run: Run, model: LanguageModel, optimizer: tor
     """The number of ranks may differ from the one that saved it."""
     state = _state(changing_tensors(run, model), optimizer)
     dcp.load(state, storage_reader=StateFiles(folder), process_group=control_group())
-    return Progress(**read_json(folder / MANIFEST)["progress"])
+    progress = Progress(**read_json(folder / MANIFEST)["progress"])
+    for figures in progress.evaluations.values():
+        figures |= {name: math.inf for name, value in figures.items() if value is None}  # JSON has only null for it
+    return progress

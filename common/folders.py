@@ -92,7 +92,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_json(path: Path, value: Any) -> None:
-    write_text(path, json.dumps(strict_json(value), indent=2) + "\n")
+    write_text(path, json.dumps(strict_json(value), indent=2, default=str) + "\n")
 
 
 def strict_json(value: Any) -> Any:

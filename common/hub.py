@@ -1,5 +1,6 @@
 """From a model's name to a local folder, its config and its tokenizer, with a clear answer where that fails."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from .errors import UserError
 from .flags import ModelFlags
 
+_NOT_NEEDED = ["original/*", "onnx/*"]
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.py", "*.tiktoken", "README.md"]
 
 
@@ -22,23 +24,29 @@ def locate(name: str, flag: str, flags: ModelFlags, revision: str | None = None)
         raise UserError(f"{flag} {name} is a file. Give the folder that holds config.json and the weights.")
     if name.count("/") > 1 or name.startswith((".", "/", "~")):
         raise UserError(f"{flag} {name}: there is no such folder. Check the path.")
-    return _download(name, flag, flags, revision, _SMALL_FILES)
+    return _download(name, flag, flags, revision, _SMALL_FILES, enough="*config.json")
 
 
 def fetch_weights(name: str, flags: ModelFlags, revision: str) -> None:
     for pattern in ("model*.safetensors", "adapter_model.safetensors", "pytorch_model*.bin", "adapter_model.bin"):
-        if any(_download(name, "The model", flags, revision, [pattern]).glob(pattern)):
+        if any(_download(name, "The model", flags, revision, [pattern], enough=pattern).glob(pattern)):
             return
 
 
-def _download(name: str, flag: str, flags: ModelFlags, revision: str | None, patterns: list[str]) -> Path:
+def _download(name: str, flag: str, flags: ModelFlags, revision: str | None, patterns: list[str], enough: str) -> Path:
+    """Without the hub, a cached copy will do if it has `enough`: transformers leaves out files that it does not need."""
     try:
         return Path(
             huggingface_hub.snapshot_download(
-                name, revision=revision, cache_dir=flags.cache_dir, allow_patterns=patterns, ignore_patterns=["*/*"]
+                name, revision=revision, cache_dir=flags.cache_dir, allow_patterns=patterns, ignore_patterns=_NOT_NEEDED
             )
         )
     except Exception as error:
+        for file in ("config.json", "adapter_config.json"):
+            with suppress(ValueError):  # not a name that the hub could have
+                cached = huggingface_hub.try_to_load_from_cache(name, file, flags.cache_dir, revision)
+                if isinstance(cached, str) and any(Path(cached).parent.glob(enough)):
+                    return Path(cached).parent
         raise UserError(
             f"{flag} {name} is not a local folder, and the hub could not be reached or did not give it "
             f"({_first_line(error)}). Check the name and the network, run `hf auth login` for a gated model, or "

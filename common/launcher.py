@@ -7,7 +7,9 @@ import json
 import os
 import signal
 import sys
+import threading
 import time
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -18,9 +20,11 @@ import torch.distributed as dist
 import transformers
 
 from .errors import Interrupted, UserError
-from .process import join_ranks, world_size
+from .process import gather, join_ranks, patient_group, rank, stop_requested, world_size
 
 EXIT_INTERRUPTED = 75  # EX_TEMPFAIL: try again
+_failing = threading.Lock()  # never released: of this rank's threads, the first to fail reports and exits
+_RANK_FAILED = "another rank failed or was killed. Run the same command to go on from the last checkpoint."
 _OUT_OF_MEMORY = (
     "out of memory. Lower --per_device_train_batch_size (and raise --gradient_accumulation_steps), "
     "--per_device_eval_batch_size, --model_max_length or --calib_size; or use --gradient_checkpointing, --lora, "
@@ -34,17 +38,54 @@ def launch(main: Callable[[], None]) -> None:
     _die_with_torchrun()
     transformers.logging.disable_progress_bar()
     join_ranks()
+    say_goodbye = _watch_neighbour()
     try:
+        if 0 < torch.cuda.device_count() < (ranks := int(os.environ.get("LOCAL_WORLD_SIZE", 1))):
+            raise UserError(
+                f"--nproc_per_node {ranks} is more than the {torch.cuda.device_count()} GPUs here. Lower it."
+            )
         main()
+        if stop_requested():  # too late to matter, but torchrun reports a failure if it passed the signal on
+            _ask_for_requeue()
+        say_goodbye()
     except Interrupted:
-        if marker := os.environ.get("NANOQAT_REQUEUE_FILE"):
-            Path(marker).touch()  # torchrun hides our exit status from the job script
-        _fail("stopped by a signal. Run the same command to go on.", EXIT_INTERRUPTED, prefix="")
+        _ask_for_requeue()
+        _fail("Stopped by a signal. Run the same command to go on.", EXIT_INTERRUPTED, prefix="")
+    except KeyboardInterrupt:
+        _fail("Interrupted. Run the same command to go on from the last checkpoint.", 130, prefix="")
     except Exception as error:
-        if (message := _explain(error)) is None:
-            raise
-        _fail(message, 1)
+        _fail(_explain(error) or traceback.format_exc(), 1)
     dist.destroy_process_group()
+
+
+def _ask_for_requeue() -> None:
+    if marker := os.environ.get("NANOQAT_REQUEUE_FILE"):
+        Path(marker).touch()  # torchrun hides our exit status from the job script
+
+
+def _watch_neighbour() -> Callable[[], None]:
+    """Exit when the rank before this one dies, and so on round the ring. Returns the function that ends the watch.
+
+    NCCL would wait for a dead rank until its timeout. A gloo socket closes at once.
+    """
+    if world_size() == 1:
+        return lambda: None
+    ring = patient_group()
+
+    def listen() -> None:
+        try:
+            dist.recv(torch.zeros(1), (rank() - 1) % world_size(), group=ring)
+        except RuntimeError:
+            _fail(_RANK_FAILED, 1)
+
+    def say_goodbye() -> None:
+        dist.send(torch.zeros(1), (rank() + 1) % world_size(), group=ring)
+        listener.join()
+        gather(None)  # no rank leaves while another still listens
+
+    listener = threading.Thread(target=listen, daemon=True)
+    listener.start()
+    return say_goodbye
 
 
 def _explain(error: Exception) -> str | None:
@@ -61,11 +102,12 @@ def _explain(error: Exception) -> str | None:
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}. Check the path and its permissions."
     if isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo/transport" in text):
-        return f"another rank failed or was killed. Run the same command to go on from the last checkpoint. ({text})"
+        return f"{_RANK_FAILED} ({text})"
     return None
 
 
 def _fail(message: str, status: int, prefix: str = "error: ") -> NoReturn:
+    _failing.acquire()
     first = True
     if world_size() > 1:
         with suppress(RuntimeError):  # the store may have gone with the rank that held it

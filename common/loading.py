@@ -1,5 +1,6 @@
 """Load weights straight into FSDP2 shards, and check the fast paths against the model's own forward pass."""
 
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,8 @@ from .sharding import allocate, fill, shard
 from .stored import Stored
 from .surgery import install
 from .weights import Reader
+
+_say_once = cache(say)  # the teacher and the original are probed too
 
 
 def load_sharded(
@@ -55,10 +58,10 @@ def load_sharded(
     documents = [Document(ids, ids) for ids in np.random.RandomState(0).randint(vocabulary, size=(3, 6))]
     model.chunks_logits = model.chunks_logits and _head_gives_the_logits(model, documents[0])
     if not model.chunks_logits:
-        say(f"{name} computes its logits in a way of its own, so they are taken whole from it. That needs more memory.")
+        _say_once(f"{name} computes its logits in a way of its own, so they are taken whole. That needs more memory.")
     if flags.packing and not (model.packs and _keeps_documents_apart(model, *documents)):
         model.packs = False
-        say(f"Packed documents would see each other in {name}, so each gets a padded row of its own. That is slower.")
+        _say_once(f"Packed documents would see each other in {name}, so each gets a padded row. That is slower.")
     model.release()
     return model
 

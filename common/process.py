@@ -39,7 +39,11 @@ def join_ranks() -> None:
         _reuse_freed_memory()
     alone: dict[str, Any] = {} if "MASTER_ADDR" in os.environ and "RANK" in os.environ else _group_of_one()
     dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo", timeout=timedelta(minutes=30), **alone)
-    _control_group = dist.new_group(backend="gloo", timeout=_PATIENCE)
+    _control_group = patient_group()
+
+
+def patient_group() -> Any:
+    return dist.new_group(backend="gloo", timeout=_PATIENCE)
 
 
 def _group_of_one() -> dict[str, Any]:

@@ -42,6 +42,7 @@ class Projection(nn.Module):
     def __init__(self, name: str, site: Site, plan: Plan, dtype: torch.dtype, learn_scales: bool) -> None:
         super().__init__()
         self.shape, self.dtype = site.shape, dtype
+        self.out_features, self.in_features = site.shape[-2:]  # some models ask
         self.spec, self.input_spec = plan.weights.get(name), plan.inputs.get(name)
         self.adapter_apart = plan.packed
         self.lora_scaling = plan.adapter.scaling if plan.adapter else 0.0

@@ -80,6 +80,13 @@ class Served:
                 "or scales were changed or damaged. Copy it again, whole."
             )
 
+    def other_linear_layers(self) -> list[str]:
+        """Those outside the decoder's blocks, such as a vision tower's, by their names in memory and on disk."""
+        modules = self.stored.skeleton.named_modules()
+        names = {name for name, module in modules if isinstance(module, torch.nn.Linear)} - self.stored.sites.keys()
+        weights = {f"{name}.weight" for name in names}
+        return sorted(names | {key.removesuffix(".weight") for key, name in self._sources.items() if name in weights})
+
     def kv_scales(self, attention: str) -> tuple[Tensor, Tensor]:
         both = self.stored.read(f"{attention}.kv_scales").float()
         return both[:1].clone(), both[1:].clone()

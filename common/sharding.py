@@ -32,7 +32,7 @@ def shard(root: nn.Module, blocks: nn.ModuleList, dtype: torch.dtype, flags: Run
     units: list[Any] = [fully_shard(block, **options) for block in blocks]
     # The loss uses the head after the forward pass, so the root stays gathered until backward ends.
     units.append(fully_shard(root, reshard_after_forward=False, **options))
-    for unit in units:
+    for unit in units if world_size() > 1 else []:
         # Losses are already divided by the step's global token count, so gradients are summed.
         unit.set_gradient_divide_factor(1.0)
         unit.set_force_sum_reduction_for_comms(True)

@@ -21,6 +21,7 @@ from .errors import UserError
 from .flags import ModelFlags
 from .folders import read_json
 from .plan import Plan
+from .process import say
 from .projection import merged_weight
 from .tensor_files import TensorFiles
 from .weights import Reader, as_planned, settled
@@ -61,6 +62,8 @@ class Stored:
     def read(self) -> Reader:
         """The first use fetches the weights if they are on the hub, and checks the files."""
         if self.revision:
+            if not any(self.folder.glob("*.safetensors")):
+                say(f"Fetching the weights of {self.name}.")
             hub.fetch_weights(self.name, self.flags, self.revision)
         if self.base:
             return _merged_reader(self, self.base)

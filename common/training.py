@@ -64,13 +64,10 @@ def train(run: Run, model: LanguageModel, loss: Loss | None = None, teacher: Lan
     if flags.do_eval:
         run.metrics |= {"original": progress.evaluations["original"], "start": progress.evaluations["start"]}
         run.metrics["final"] = progress.evaluations[final]
-        if (
-            run.metrics["final"][_criterion(run)] > run.metrics["start"][_criterion(run)]
-            and not run.compression.gradual
-        ):
+        began, ended = (run.metrics[moment][_criterion(run)] for moment in ("start", "final"))
+        if progress.step and not ended <= began and not run.compression.gradual:
             warn(
-                f"the run ended worse than it began: its {_criterion(run)} rose from "
-                f"{run.metrics['start'][_criterion(run)]:.4f} to {run.metrics['final'][_criterion(run)]:.4f}. "
+                f"the run ended worse than it began: its {_criterion(run)} rose from {began:.4f} to {ended:.4f}. "
                 "Lower --learning_rate, give it more data, or pass --load_best_model_at_end."
             )
     run.metrics["steps"] = progress.step
@@ -107,16 +104,16 @@ def _take_steps(
         while True:
             # Ranks see different clocks and signals, so they vote.
             overdue = sum_over_ranks(0 < flags.save_minutes * 60 < time.monotonic() - saved_at)[0] > 0
-            stopping = stop_requested()
+            stopping, is_best = stop_requested(), False
             try:
                 if evaluation_is_due() and not stopping:
                     _evaluate(run, model, teacher, progress, log)
+                    is_best = progress.best_step == progress.step
             except Interrupted:
                 stopping = True
-            is_best = flags.load_best_model_at_end and progress.best_step == progress.step
-            # A checkpoint that a signal left without its evaluation is saved again if it turns out to be the best.
-            is_new = progress.step > saved_step or (is_best and progress.step == first_step > 0)
-            if is_new and not progress.bad_steps and (stopping or overdue or is_best or every(flags.save_steps)):
+            # While steps are failing, the good checkpoints are not rotated away.
+            is_routine = (overdue or every(flags.save_steps)) and not progress.bad_steps
+            if is_best or (progress.step > saved_step and (stopping or is_routine)):
                 save_checkpoint(run, model, optimizer, progress)
                 saved_step, saved_at = progress.step, time.monotonic()
             if stopping:

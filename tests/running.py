@@ -11,6 +11,8 @@ import tempfile
 import time
 from pathlib import Path
 
+import torch
+
 ROOT = Path(__file__).parent.parent
 os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "tests")])  # the fork server ignores sys.path
 _context = multiprocessing.get_context("forkserver")
@@ -23,9 +25,12 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def _be_rank(script, arguments, environment, logs, folder):
-    import torch
+def too_few_gpus(ranks):
+    """Ranks cannot share a GPU, so those runs take the CPU."""
+    return {"CUDA_VISIBLE_DEVICES": ""} if ranks > torch.cuda.device_count() else {}
 
+
+def _be_rank(script, arguments, environment, logs, folder):
     for descriptor, name in ((1, "stdout"), (2, "stderr")):
         os.dup2(os.open(Path(logs, name), os.O_WRONLY | os.O_APPEND | os.O_CREAT), descriptor)
     os.environ.clear()
@@ -51,6 +56,7 @@ class Job:
                 "MASTER_PORT": port,
             }
             environment = {**os.environ, **(group if ranks > 1 else {}), **(env or {})}
+            environment |= too_few_gpus(ranks)
             environment = {name: str(value) for name, value in environment.items()}
             words = [str(argument) for argument in arguments]
             self.ranks.append(
@@ -97,7 +103,8 @@ def run(script, *arguments, ranks=1, ok=True, **options):
 
 def torchrun_command(script, *arguments, ranks, options=()):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node", ranks, "--master_port", free_port()]
-    return [str(word) for word in (*launcher, *options, ROOT / script, *arguments)]
+    settings = [f"{name}={value}" for name, value in too_few_gpus(ranks).items()]
+    return [str(word) for word in ("env", *settings, *launcher, *options, ROOT / script, *arguments)]
 
 
 def torchrun(script, *arguments, ranks, ok=True):

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 import pytest
-from running import ROOT, free_port, log
+from running import ROOT, free_port, log, too_few_gpus
 from stages import QUICK, differing, stage
 
 
@@ -53,6 +53,7 @@ def slurm():
         (home / "key").chmod(0o600)
         path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
         environment = {**os.environ, "SLURM_CONF": str(home / "slurm.conf"), "PATH": path, "OMP_NUM_THREADS": "1"}
+        environment |= too_few_gpus(2)
 
         def call(*command, cwd=None, **more):
             env = environment | {key: str(value) for key, value in more.items()}

@@ -207,3 +207,14 @@ def test_old_pickled_weights_without_the_prefix_load(text, tmp_path):
     (model / "model.safetensors").unlink()
     stage("calibrate", model, text, tmp_path / "old", "--quant_cfg", "INT4_W", "--do_eval", "false")
     assert not differing(tmp_path / "new", tmp_path / "old")
+
+
+def test_tensorboard_and_wandb_get_the_log(llama, text, tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    flags, out = ("--max_steps", 2, "--report_to", "tensorboard", "wandb"), tmp_path / "out"
+    private = {f"WANDB_{name}_DIR": tmp_path for name in ("CACHE", "CONFIG", "DATA")}
+    stage("qat", llama, text, out, *flags, env={"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", **private})
+    events = EventAccumulator(str(out / "tensorboard")).Reload().Scalars("loss")
+    assert [event.value for event in events] == pytest.approx(losses(out))
+    assert b"grad_norm" in next(out.glob("wandb/offline-run-*/*.wandb")).read_bytes()

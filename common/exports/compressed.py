@@ -33,6 +33,7 @@ FLOAT_LAYOUTS = {
 
 def check(served: Served) -> list[str]:
     shared.refuse_partial_kv(served, "compressed-tensors")
+    shared.refuse_fused_experts(served, "compressed-tensors")
     advice = "To run the trained weights in transformers, export with --format bf16."
     return engines.warnings_for(served.layers) + [f"transformers {text}. {advice}" for text in misread(served)]
 
@@ -45,6 +46,8 @@ def misread(served: Served) -> Iterator[str]:
         yield f"cannot load quantized layers that are not nn.Linear ({engines.name_some(odd)})"
     elif served.kv and any(layer.kind == "conv1d" for layer in layers):
         yield "leaves the KV cache of GPT-2's attention unquantized"
+    if packed and served.config.model_type in ("falcon", "gpt_bigcode"):
+        yield "cannot load this family packed, since it initializes weights that packed layers do not have"
     specs = [spec for layer in layers for spec in (layer.weight, layer.input) if spec]
     if served.dtype == torch.float32 and any(spec.grid.group_size for spec in specs):
         yield "runs NVFP4 and MX formats only in bfloat16, and this chain is float32"

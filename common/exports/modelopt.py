@@ -45,6 +45,7 @@ def check(served: Served) -> list[str]:
     if not shared.is_quantized(served):
         return []
     shared.refuse_partial_kv(served, "modelopt")
+    shared.refuse_fused_experts(served, "modelopt")
     warnings = ["transformers cannot load this layout correctly. For it, export with --format compressed-tensors."]
     experts = any(layer.kind == "expert" and layer.weight for layer in served.layers.values())
     if algorithm(served) == "FP8_PER_CHANNEL_PER_TOKEN" and experts:

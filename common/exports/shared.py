@@ -94,8 +94,8 @@ def add_quantization_config(folder: Path, value: dict[str, Any]) -> None:
 
 
 def on_disk(served: Served, layer: str, weight: Tensor) -> Tensor:
-    """GPT-2's Conv1D keeps its weight as [K, N]. Its own inverse."""
-    return weight.T if served.layers[layer].kind == "conv1d" else weight
+    """GPT-2's Conv1D and some experts keep their weights as [K, N]. Its own inverse."""
+    return weight.mT if served.stored.sites[served.memory_names[layer]].transposed else weight
 
 
 def float_codes(coded: Coded, spec: Spec) -> Tensor:
@@ -117,7 +117,16 @@ def left_alone(served: Served) -> list[str]:
     """The layers that an engine would quantize unless told not to. A tied head has no tensor of its own."""
     heads = [name for name, site in served.stored.sites.items() if site.kind == "head"]
     tied = [name for name in heads if name not in served.memory_names.values()]
-    return [name for name, layer in served.layers.items() if not (layer.weight or layer.input)] + tied
+    plain = [name for name, layer in served.layers.items() if not (layer.weight or layer.input)]
+    return plain + tied + served.other_linear_layers()
+
+
+def refuse_fused_experts(served: Served, format_name: str) -> None:
+    if fused := [name for name, layer in served.layers.items() if len(layer.shape) > 2 and layer.weight]:
+        raise UserError(
+            f"--format {format_name} packs experts one by one, and this family stores them as one tensor "
+            f"({engines.name_some(fused)}). Use --format bf16, or calibrate with --ignore experts."
+        )
 
 
 def refuse_adapter(served: Served, format_name: str) -> None:
