@@ -5,11 +5,13 @@
     python sparse_finetune.py --model_name_or_path my-pruned-model --dataset my_chats.jsonl
     python sparse_finetune.py --recipe my_recipe.yaml --dataset my_text.jsonl
 
-Without a teacher it trains on the labels. The masks are stored with the result, and every later stage keeps them.
+Without a teacher it trains on the labels. With `self` it also compares each block's output (--block_loss_weight 16).
+The masks are stored with the result, and every later stage keeps them.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,7 +21,15 @@ import common
 
 @dataclass
 class Flags(common.SparseTrainingFlags, common.PruningFlags, common.DistillationFlags, common.StageFlags):
-    learning_rate: float = common.flag(3e-4, "peak rate; with --lora the default is 3e-4", at_least=0)
+    learning_rate: float = common.flag(1e-4, "peak rate; 5e-4 with a teacher, 3e-4 with --lora", at_least=0)
+
+
+def with_teacher_defaults(flags: Flags, recipe_distils: bool) -> Flags:
+    """A teacher's signal bears a higher rate than labels do, and the dense model's blocks match the student's."""
+    defaults: dict[str, Any] = {"learning_rate": 5e-4} if flags.teacher_model else {}
+    if flags.teacher_model == "self" and not recipe_distils:
+        defaults["block_loss_weight"] = 16.0
+    return replace(flags, **{name: value for name, value in defaults.items() if name not in flags.given})
 
 
 def loss(
@@ -41,6 +51,7 @@ def loss(
 
 def main() -> None:
     for flags, recipe in common.recipe_stages(common.parse_flags(Flags)):
+        flags = with_teacher_defaults(flags, recipe.distill_modules is not None)
         if run := common.open_run(flags, recipe):  # None after --dry_run, or when already finished
             run_stage(run)
 

@@ -5,6 +5,7 @@ import dataclasses
 import json
 import math
 import os
+import re
 import shlex
 import sys
 import types
@@ -144,7 +145,9 @@ def _explain_unknown(unknown: list[str], known: list[str], origin: str) -> str:
     names = [word[2:].partition("=")[0] for word in unknown if word.startswith("--")]
     if not names:
         return f"{origin}: {unknown[0]!r} belongs to no flag. Flags are written --name value; see --help."
-    if {"distill", *_documented_fields(DistillationFlags)}.intersection(names) and "teacher_model" not in known:
+    turned_off = re.search(r"--distill[= ](false|no|off|0)\b", " ".join(unknown).lower())
+    asks_to_distil = {"distill", *_documented_fields(DistillationFlags)}.intersection(names) and not turned_off
+    if asks_to_distil and "teacher_model" not in known:
         return f"{origin} does not distil; qad.py does. Run:\n\n    {_distillation_command()}"
     answers = []
     for name in names:

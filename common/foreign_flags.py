@@ -30,8 +30,8 @@ _ANSWERS = {
     "logging_dir run_name project": "Logs go to --output_dir and take its name; see --report_to.",
     "metric_for_best_model greater_is_better": "--load_best_model_at_end takes the lowest evaluation loss, or the "
     "lowest KL when distilling from the original. Leave it out.",
-    "fsdp* use_fsdp2 backend deepspeed ddp_* local_rank accelerator_config config_file": "Every run is sharded with "
-    "FSDP2 over torchrun's ranks; --shard_size and --cpu_offload tune that. Leave it out.",
+    "fsdp* use_fsdp2 backend deepspeed ddp_* local_rank accelerator_config config_file parallelism_*": "Every run is "
+    "sharded with FSDP2 over torchrun's ranks; --shard_size and --cpu_offload tune that. Leave it out.",
     "fp16* dtype torch_dtype bf16_full_eval half_precision_backend": "Compute is in bfloat16, or in float32 with "
     "--bf16 false. Leave it out.",
     "tf32": "TF32 would change the codes, so float32 products stay exact; --bf16 gives the speed. Leave it out.",
@@ -42,7 +42,12 @@ _ANSWERS = {
     "fill a batch. Leave it out.",
     "eval_accumulation_steps prediction_loss_only use_liger_kernel liger_*": "The loss is computed in chunks and no "
     "logits are kept. Leave it out.",
-    "gradient_checkpointing_kwargs": "--gradient_checkpointing is always non-reentrant. Leave it out.",
+    "gradient_checkpointing_kwargs activation_checkpointing*": "Use --gradient_checkpointing, which has no options.",
+    "enable_jit_checkpoint": "SIGTERM and SIGUSR1 always save a checkpoint. Leave it out.",
+    "ignore_data_skip": "A resume always goes on with the next rows. Leave it out.",
+    "use_cache": "Training uses no cache, and the saved config keeps the model's own setting. Leave it out.",
+    "distill": "The script decides that: qad.py distils, and qat.py does not. Leave it out.",
+    "pyt_ckpt_path export_path": "Use export.py's --model_name_or_path and --output_dir.",
     "save_safetensors save_only_model save_on_each_node": "Results are always safetensors, and checkpoints always "
     "hold all that a resume needs. Leave it out.",
     "push_to_hub hub_*": "Run export.py, then upload its folder with `hf upload`.",

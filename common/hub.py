@@ -34,7 +34,7 @@ def fetch_weights(name: str, flags: ModelFlags, revision: str) -> None:
 
 
 def _download(name: str, flag: str, flags: ModelFlags, revision: str | None, patterns: list[str], enough: str) -> Path:
-    """Without the hub, a cached copy will do if it has `enough`: transformers leaves out files that it does not need."""
+    """Without the hub, a cached copy will do if it has `enough`: transformers caches only the files it needs."""
     try:
         return Path(
             huggingface_hub.snapshot_download(

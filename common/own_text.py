@@ -92,7 +92,8 @@ def _write_rows(model: LanguageModel, tokenizer: Any, rows: dict[str, int], leng
                     ids = torch.cat([ids, ids[:, :1]], dim=1)
                     continue
                 result = model.own_forward(input_ids=ids[:, -1:] if memory else ids, use_cache=True, **memory)
-                memory = {key: result[key] for key in ("cache", "past_key_values", "cache_params") if key in result}
+                names = [name for name in ("cache", "past_key_values", "cache_params") if name in result]
+                memory = {name: result[name] for name in names[:1]}  # models with code of their own use the older ones
                 cumulative = result.logits[:, -1, : len(tokenizer)].float().softmax(-1).cumsum(-1)
                 draws = torch.from_numpy(random.rand(len(ids), 1)).to(cumulative) * cumulative[:, -1:]
                 ids = torch.cat([ids, torch.searchsorted(cumulative, draws).clamp(max=cumulative.shape[-1] - 1)], dim=1)

@@ -1,11 +1,10 @@
 """Families that no line of the source names. Layers are found by what they are, so these should just work."""
 
 import pytest
-from transformers import AutoConfig, AutoModelForCausalLM
-
 import tiny
 from running import metrics, run
 from stages import assert_refused, export, plain_loss, stage
+from transformers import AutoConfig, AutoModelForCausalLM
 
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 64}
 SETTINGS = {

@@ -111,7 +111,7 @@ def test_a_pipeline_that_is_requeued_in_mid_training_ends_on_the_same_weights(sl
         "--quant_cfg",
         "INT4_W",
         "--learning_rate",
-        3e-4,
+        1e-4,
         *flags,
         ranks=2,
     )

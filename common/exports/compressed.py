@@ -69,11 +69,7 @@ def write(served: Served, folder: Path) -> None:
     if not shared.is_quantized(served):
         return plain.write(served, folder)
 
-    def items() -> Iterator[tuple[str, Tensor | Coded]]:
-        yield from shared.each_tensor(served)
-        for name in served.kv:
-            for letter, scale in zip("kv", served.kv_scales(name), strict=True):
-                yield f"{name}.{letter}_scale", scale.reshape(1).to(served.dtype)
+    items = shared.with_kv_scales(served, lambda name, kv, scale: (f"{name}.{kv}_scale", scale.to(served.dtype)))
 
     def decode(layer: str, parts: shared.Parts) -> Tensor:
         scheme = QuantizationScheme(targets=[layer], **group(served.layers[layer].weight, served.layers[layer].input))
@@ -83,7 +79,7 @@ def write(served: Served, folder: Path) -> None:
             parts["weight_scale"] = parts["weight_scale"].float()
         return BaseCompressor.get_value_from_registry(scheme.format).decompress(parts, scheme)["weight"]
 
-    shared.write_checked(served, folder, items(), lambda layer, coded: encode(served, layer, coded), decode)
+    shared.write_checked(served, folder, items, lambda layer, coded: encode(served, layer, coded), decode)
     shared.add_quantization_config(folder, quantization_config(served))
 
 

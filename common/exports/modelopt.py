@@ -5,7 +5,6 @@ Every scale is a float32 multiplier, except NVFP4's e4m3 group scales, which `we
 
 import re
 import shlex
-from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -57,11 +56,7 @@ def write(served: Served, folder: Path) -> None:
     if not shared.is_quantized(served):
         return plain.write(served, folder)
 
-    def items() -> Iterator[tuple[str, Tensor | Coded]]:
-        yield from shared.each_tensor(served)
-        for name in served.kv:
-            for letter, scale in zip("kv", served.kv_scales(name), strict=True):
-                yield f"{name}.{letter}_proj.{letter}_scale", scale.float().reshape(())
+    items = shared.with_kv_scales(served, lambda name, kv, scale: (f"{name}.{kv}_proj.{kv}_scale", scale.reshape(())))
 
     def encode(layer: str, coded: Coded) -> shared.Parts:
         assert coded.spec
@@ -80,7 +75,7 @@ def write(served: Served, folder: Path) -> None:
         codes = from_fields(unpack(weight, 4, 2 * weight.shape[1]), NVFP4)
         return dequantize(codes, NVFP4, parts["weight_scale"].float() * parts["weight_scale_2"])
 
-    shared.write_checked(served, folder, items(), encode, decode)
+    shared.write_checked(served, folder, items, encode, decode)
     write_configs(served, folder)
 
 

@@ -30,6 +30,14 @@ def each_tensor(served: Served) -> Iterator[tuple[str, Tensor | Coded]]:
             bar.update()
 
 
+def with_kv_scales(served: Served, store: Callable[[str, str, Tensor], Any]) -> Iterator[tuple[str, Tensor | Coded]]:
+    """Every tensor, and then the name and tensor that `store` makes of an attention module, "k" or "v", and a scale."""
+    yield from each_tensor(served)
+    for name in served.kv:
+        for letter, scale in zip("kv", served.kv_scales(name), strict=True):
+            yield store(name, letter, scale)
+
+
 def checksum(tensor: Tensor) -> int:
     return zlib.crc32(tensor.contiguous().reshape(-1).view(torch.uint8).numpy().data)
 

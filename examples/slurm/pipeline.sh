@@ -24,5 +24,5 @@ submit() {
 }
 
 submit prune "$NODES" calibrate.py --model_name_or_path "$MODEL" --sparsity 2:4 "$@"
-submit distill "$NODES" qad.py --model_name_or_path "$OUT/prune" --quant_cfg INT4_W --learning_rate 3e-4 "$@"
+submit distill "$NODES" qad.py --model_name_or_path "$OUT/prune" --quant_cfg INT4_W --learning_rate 1e-4 "$@"
 RANKS_PER_NODE=1 submit export 1 export.py --model_name_or_path "$OUT/distill"
