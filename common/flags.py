@@ -119,7 +119,7 @@ class ProgressFlags:
     save_steps: int = flag(500, "steps between checkpoints; 0 is never", at_least=0)
     save_minutes: float = flag(30.0, "minutes between checkpoints; 0 is never", at_least=0)
     save_total_limit: int = flag(2, "checkpoints to keep; 0 keeps all", at_least=0)
-    load_best_model_at_end: bool = flag(False, "end on the best evaluated weights, the calibrated start included")
+    load_best_model_at_end: bool = flag(False, "end on the best weights, the start included; on without --dataset")
     resume_from_checkpoint: str | None = flag(None, "a checkpoint to go on from (default: the newest in --output_dir)")
     report_to: list[str] = flag([], "also log to these", choices=["none", "tensorboard", "wandb"])
 

@@ -18,7 +18,7 @@ from .loading import load_frozen
 from .process import device, gather, on_main, progress_bar, rank, stop_if_requested, world_size
 from .stored import Stored
 
-TRAIN_ROWS, EVAL_ROWS, ROW_TOKENS = 256, 32, 128
+TRAIN_ROWS, EVAL_ROWS, ROW_TOKENS = 128, 16, 128
 _ROWS_AT_ONCE = 64
 _SMALL_MODEL_BYTES = 2 << 30
 

@@ -108,6 +108,8 @@ def _resolve_from_model(flags: AllFlags, model: Stored) -> None:
     if flags.model_max_length > limit > 0:
         say(f"--model_max_length {flags.model_max_length} is lowered to {limit}, the most that the model takes.")
         flags.model_max_length = limit
+    if flags.do_train and flags.do_eval and not flags.dataset and "load_best_model_at_end" not in flags.given:
+        flags.load_best_model_at_end = True  # a few steps on a little sampled text can as easily lose as gain
     if flags.lora and "learning_rate" not in flags.given:
         flags.learning_rate = ADAPTER_LEARNING_RATE
     can_recompute = model.skeleton.supports_gradient_checkpointing

@@ -108,7 +108,7 @@ def _take_steps(
             try:
                 if evaluation_is_due() and not stopping:
                     _evaluate(run, model, teacher, progress, log)
-                    is_best = progress.best_step == progress.step
+                    is_best = progress.best_step == progress.step < run.steps  # the last weights stay in memory
             except Interrupted:
                 stopping = True
             # While steps are failing, the good checkpoints are not rotated away.

@@ -148,7 +148,7 @@ def test_a_dry_run_describes_the_run_and_writes_nothing(llama, tmp_path):
         "Disk",
     ):
         assert words in result.stdout
-    assert "256 rows" in stage("qat", llama, None, tmp_path / "out", "--dry_run").stdout
+    assert "128 rows" in stage("qat", llama, None, tmp_path / "out", "--dry_run").stdout
     assert not (tmp_path / "out").exists()
 
 
