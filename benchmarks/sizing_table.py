@@ -19,7 +19,7 @@ MODELS = {  # the shapes of Llama 3.2 1B, Llama 3.1 8B, Qwen3-30B-A3B and Llama 
     "1B": (LLAMA | {"tie_word_embeddings": True}, (2048, 8192, 16, 32, 8), 1),
     "8B": (LLAMA, (4096, 14336, 32, 32, 8), 8),
     "30B-A3B": (QWEN | {"moe_intermediate_size": 768, "num_experts_per_tok": 8}, (2048, 6144, 48, 32, 4), 16),
-    "70B": (LLAMA, (8192, 28672, 80, 64, 8), 32),
+    "70B": (LLAMA, (8192, 28672, 80, 64, 8), 64),
 }
 MODES = {  # trains, has a teacher, has an adapter, is packed
     "`calibrate.py`": (False, False, False, False),

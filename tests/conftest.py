@@ -6,7 +6,7 @@ import pytest
 
 # Before anything imports huggingface_hub, which reads these once. Tests use neither the network nor the user's cache.
 _home = tempfile.TemporaryDirectory()
-os.environ |= {"HF_HOME": _home.name, "TOKENIZERS_PARALLELISM": "false"}
+os.environ |= {"HF_HOME": _home.name, "TOKENIZERS_PARALLELISM": "false", "OMP_NUM_THREADS": "1"}
 
 import tiny  # noqa: E402
 

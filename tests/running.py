@@ -1,5 +1,7 @@
 """Run the real scripts. Importing torch and transformers takes seconds, so most runs fork from a process that has."""
 
+import contextlib
+import itertools
 import json
 import multiprocessing
 import os
@@ -19,10 +21,16 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["warm"])
 
 
+# Below the ports that the kernel hands out by itself, and apart for each test process, so that none is taken meanwhile.
+_first_port = 10000 + 1000 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw9")[2:]) % 10)
+_ports = itertools.cycle(range(_first_port, _first_port + 1000))
+
+
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    for port in _ports:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
 
 
 def too_few_gpus(ranks):
