@@ -40,9 +40,11 @@ def compress_layers(layers: dict[str, Projection], seen: InputStatistics, how: C
         return factorize(seen.hessian, damping, sparsity)
 
     if how.algorithm:
-        importance = None if how.algorithm in ("max", "smoothquant") else seen.importance()
+        importance = None
         if how.solves_codes:
             importance = error_weights(factor(solved_sparsity.get(next(iter(layers))))).view_as(seen.squares)
+        elif how.algorithm not in ("max", "smoothquant"):
+            importance = seen.importance()
         _set_weight_scales(list(layers.values()), importance)
         for layer in layers.values():
             if layer.input_spec and layer.input_scale is not None:

@@ -5,6 +5,7 @@ from typing import Any
 
 CALIBRATION_ALGORITHMS = ["max", "mse", "gptq", "reconstruct", "smoothquant", "awq"]
 ADAPTER_LEARNING_RATE = 3e-4  # a step of an adapter moves the merged weight about a tenth as far as a step of its own
+RIDING_SCALE_LEARNING_RATE = 2e-3
 
 
 def flag(default: Any, help: str, *, choices: list[str] | None = None, at_least: float | None = None) -> Any:
@@ -92,7 +93,9 @@ class TrainingFlags:
     max_steps: int = flag(-1, "optimizer steps; if positive, it overrides --num_train_epochs", at_least=-1)
     num_train_epochs: float = flag(1.0, "passes over the data", at_least=0)
     learning_rate: float = flag(1e-5, "peak rate; with --lora the default is 3e-4", at_least=0)
-    scale_learning_rate: float = flag(5e-4, "peak rate of the scales' logarithms; 0 freezes them", at_least=0)
+    scale_learning_rate: float = flag(
+        5e-4, "peak rate of the scales' logarithms, 2e-3 when distilling integer weights; 0 freezes them", at_least=0
+    )
     lr_scheduler_type: str = flag(
         "linear",
         "how the rates fall",

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -11,6 +12,8 @@ from transformers import get_scheduler
 from .flags import TrainingFlags
 from .process import device
 from .sharding import local
+
+_SCALE_RAMP_STEPS = 6
 
 
 def make_optimizer(tensors: dict[str, Tensor], flags: TrainingFlags) -> torch.optim.Optimizer:
@@ -30,8 +33,15 @@ def make_optimizer(tensors: dict[str, Tensor], flags: TrainingFlags) -> torch.op
     return optimizer
 
 
+def rate_tables(optimizer: torch.optim.Optimizer, flags: TrainingFlags, steps: int) -> list[np.ndarray]:
+    """Each group's rate at each step. As a table, a schedule has no state to save."""
+    factors = np.array(rate_factors(flags, steps))
+    *others, scales = (group["lr"] * factors for group in optimizer.param_groups)
+    # Adam's first steps move every number by the whole rate, however noisy its gradient. That upsets an attention sink.
+    return [*others, scales * np.minimum(np.arange(1, steps + 1) / _SCALE_RAMP_STEPS, 1)]
+
+
 def rate_factors(flags: TrainingFlags, steps: int) -> list[float]:
-    """Each step's share of the peak rates. As a table, a schedule has no state to save."""
     warmup = math.ceil(flags.warmup_steps * (steps if flags.warmup_steps < 1 else 1))
     stand_in = torch.optim.SGD([torch.zeros(1)], lr=1.0)
     name = "constant_with_warmup" if flags.lr_scheduler_type == "constant" else flags.lr_scheduler_type

@@ -22,6 +22,7 @@ from .stored import Stored
 TRAIN_ROWS, EVAL_ROWS, ROW_TOKENS = 128, 16, 128
 _ROWS_AT_ONCE = 64
 _SMALL_MODEL_BYTES = 2 << 30
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
 def planned_rows(flags: AllFlags) -> dict[str, int]:
@@ -93,8 +94,8 @@ def _write_rows(model: LanguageModel, tokenizer: Any, rows: dict[str, int], leng
                     ids = torch.cat([ids, ids[:, :1]], dim=1)
                     continue
                 result = model.own_forward(input_ids=ids[:, -1:] if memory else ids, use_cache=True, **memory)
-                names = [name for name in ("cache", "past_key_values", "cache_params") if name in result]
-                memory = {name: result[name] for name in names[:1]}  # models with code of their own use the older ones
+                # Models with code of their own use the older names. Asking a result for one would print a warning.
+                memory = {name: value for name, value in result.items() if name in _CACHE_NAMES}
                 cumulative = result.logits[:, -1, : len(tokenizer)].float().softmax(-1).cumsum(-1)
                 draws = torch.from_numpy(random.rand(len(ids), 1)).to(cumulative) * cumulative[:, -1:]
                 ids = torch.cat([ids, torch.searchsorted(cumulative, draws).clamp(max=cumulative.shape[-1] - 1)], dim=1)

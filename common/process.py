@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from contextlib import nullcontext
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, TextIO, TypeVar
 
 import torch
@@ -51,11 +52,18 @@ def _group_of_one() -> dict[str, Any]:
 
 
 def _reuse_freed_memory() -> None:
-    """glibc hands large blocks back to the kernel at once, and a CPU step then spends its time on page faults."""
+    """glibc hands large blocks back to the kernel at once, and a CPU step then spends its time on page faults.
+
+    Huge pages fault cheaply, though, and torch aligns its blocks from 2 MiB on to them, which riddles a heap with gaps.
+    """
+    setting = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+    has_huge_pages = (
+        os.environ["THP_MEM_ALLOC_ENABLE"] == "1" and setting.exists() and "[never]" not in setting.read_text()
+    )
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         trim_threshold, mmap_threshold = -1, -3
         mallopt(trim_threshold, 256 << 20)
-        mallopt(mmap_threshold, 32 << 20)
+        mallopt(mmap_threshold, (2 if has_huge_pages else 32) << 20)
 
 
 def _note_signal(number: int, _frame: object) -> None:

@@ -11,9 +11,10 @@ from typing import Any
 from .architecture import find_blocks
 from .errors import UserError
 from .extras import require
-from .flags import ADAPTER_LEARNING_RATE, AllFlags, ModelFlags, TrainingFlags
+from .flags import ADAPTER_LEARNING_RATE, RIDING_SCALE_LEARNING_RATE, AllFlags, ModelFlags, TrainingFlags
 from .folders import FORMAT_VERSION
 from .modifiers import Settings
+from .plan import Plan
 from .planning import check_teacher, make_plan
 from .process import device, on_main, say, together, world_size
 from .resuming import global_batch_size
@@ -79,6 +80,8 @@ def resolve(flags: AllFlags, recipe: Settings, asked: dict[str, Any], earlier: d
             stack, blocks = find_blocks(model.skeleton)
             watched = recipe.distill_modules or [f"{stack}.{index}" for index in range(len(blocks))]
         check_teacher(teacher, model, watched)
+    if teacher is original and not earlier and "scale_learning_rate" not in flags.given and _scales_ride(plan):
+        flags.scale_learning_rate = RIDING_SCALE_LEARNING_RATE
 
     resolved = {name: getattr(flags, name, value) for name, value in asked.items()}
     shown = ", ".join(f"{name}={value}" for name, value in resolved.items() if value not in (None, []))
@@ -118,6 +121,12 @@ def _resolve_from_model(flags: AllFlags, model: Stored) -> None:
         flags.gradient_checkpointing = can_recompute and model.skeleton.num_parameters() >= 1e9
     elif flags.gradient_checkpointing and not can_recompute:
         raise UserError(f"{model.name} cannot recompute its blocks. Pass --gradient_checkpointing false.")
+
+
+def _scales_ride(plan: Plan) -> bool:
+    """Whether every scale can move by small amounts without changing a code; see steady_codes.py."""
+    rides = [spec.is_integer and spec.per in ("group", "channel") for spec in plan.weights.values()]
+    return bool(rides) and all(rides) and not (plan.adapter or plan.masks)
 
 
 def _open_teacher(flags: AllFlags, original: Stored) -> Stored:

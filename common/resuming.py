@@ -57,7 +57,9 @@ def earlier_settings(flags: AllFlags) -> dict[str, Any] | None:
 def keep_earlier_defaults(flags: AllFlags, asked: dict[str, Any], earlier: dict[str, Any]) -> None:
     """A run goes on with the defaults that it began with, though a later release may have others."""
     for name in {"calib_algorithm", "learning_rate", "scale_learning_rate"} & asked.keys() & earlier.keys():
-        if name not in flags.given and name not in earlier["given"]:
+        if name in flags.given:  # it will be used as it is, so it must be what the run used
+            earlier["unresolved"].pop(name, None)
+        elif name not in earlier["given"]:
             setattr(flags, name, earlier[name])
             asked[name] = earlier["unresolved"].get(name, earlier[name])
 

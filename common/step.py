@@ -16,7 +16,7 @@ from .errors import UserError
 from .evaluation import perplexity
 from .gradual_pruning import update_masks
 from .language_model import LanguageModel
-from .optimizer import gradient_norm, gradients, make_optimizer, rate_factors
+from .optimizer import gradient_norm, gradients, make_optimizer, rate_tables
 from .process import device, rank, warn
 from .run import Run
 from .sharding import device_mesh
@@ -33,15 +33,14 @@ class Stepper:
     def __init__(self, run: Run, model: LanguageModel, teacher: LanguageModel | None) -> None:
         self.run, self.model = run, model
         self.optimizer, self.scales = make_optimizer(model.tensors, run.flags), RidingScales(model)
-        self.peak_rates = [group["lr"] for group in self.optimizer.param_groups]
-        self.factors = rate_factors(run.flags, run.steps)
+        self.rates = rate_tables(self.optimizer, run.flags, run.steps)
         self.compiled = [block for each in filter(None, (model, teacher)) for block in _blocks_to_compile(run, each)]
 
     def step(self, loss: Loss, batches: list[Batch], progress: Progress) -> dict[str, float]:
         """Returns what to log."""
         run, optimizer = self.run, self.optimizer
-        for group, peak in zip(optimizer.param_groups, self.peak_rates, strict=True):
-            group["lr"] = peak * self.factors[progress.step]
+        for group, rates in zip(optimizer.param_groups, self.rates, strict=True):
+            group["lr"] = float(rates[progress.step])
         values = self._find_gradients(loss, batches, progress.step)
         progress.step += 1
         # Both numbers are sums over all ranks, so all ranks skip or none does.

@@ -16,11 +16,12 @@ from .architecture import Site, find_attention
 from .errors import UserError
 from .plan import Plan
 from .process import device
-from .products import CPU_LACKS_BF16, linear
+from .products import CPU_LACKS_BF16, causal_attention, linear
 from .projection import Projection
 from .quantizers import quantize_input
 
 _INTERFACE, _WIDENED_SDPA = "nanoqat", "nanoqat_widened_sdpa"
+_SDPA_EXTRAS = ("position_bias", "softcap")
 
 
 def install(model: Any, sites: dict[str, Site], plan: Plan, learn_scales: bool = False) -> dict[str, Projection]:
@@ -131,8 +132,13 @@ def _run_attention(attention: Any, query: Tensor, key: Tensor, value: Tensor, *a
 
 
 def _run_widened_sdpa(attention: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **kwargs: Any) -> Any:
+    wide = query.float(), key.float(), value.float()
+    is_causal = getattr(attention, "is_causal", True) and kwargs.get("is_causal") is not False
+    is_plain = mask is None and not kwargs.get("dropout") and all(kwargs.get(name) is None for name in _SDPA_EXTRAS)
+    if is_causal and is_plain and query.shape[2] == key.shape[2] and value.shape[-1] == key.shape[-1]:
+        return causal_attention(*wide, kwargs.get("scaling")).to(query.dtype), None
     mask = mask.float() if mask is not None and mask.is_floating_point() else mask
-    output, _ = sdpa_attention_forward(attention, query.float(), key.float(), value.float(), mask, **kwargs)
+    output, _ = sdpa_attention_forward(attention, *wide, mask, **kwargs)
     return output.to(query.dtype), None
 
 

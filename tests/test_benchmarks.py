@@ -28,12 +28,14 @@ def test_the_scorer_agrees_with_the_stage_whose_export_it_scores(llama, text, sc
 def test_a_comparison_keeps_finished_runs_and_refuses_other_settings(llama, text, tmp_path):
     def compare(*more):
         flags = ("--folder", tmp_path, "--model", llama, "--dataset", text, "--eval_dataset", text, "--length", 64)
+        flags += ("--vocabulary", 5000)
         command = [sys.executable, ROOT / "benchmarks/compare.py", "--peers_python", sys.executable, *flags, *more]
         return subprocess.run([*map(str, command), "speed/qat-plain-eager"], capture_output=True, text=True)
 
     first = compare()
     assert first.returncode == 0 and "Running" in first.stdout and "| QAT | transformers" in first.stdout, first.stderr
     assert compare().stdout == (tmp_path / "tables.md").read_text() + "\n"
+    assert json.loads((tmp_path / "padded-model/config.json").read_text())["vocab_size"] == 5000
     assert "--bits 3 differs" in compare("--bits", 3).stderr
 
 
