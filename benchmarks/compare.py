@@ -34,6 +34,7 @@ def parse():
     parser.add_argument("--peers_python", required=True, help="in an environment with requirements-peers.txt")
     parser.add_argument("--rates_from", type=Path, help="an earlier --folder, whose best rates replace the sweep")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--vocabulary", type=int, help="pad the model's vocabulary to this size, for the speed/ runs")
     parser.add_argument("--dataset", required=True)
     parser.add_argument("--eval_dataset", required=True)
     sizes = {"bits": 4, "group_size": 64, "length": 512, "batch_size": 2, "calib_size": 128, "eval_size": 32}
@@ -97,6 +98,22 @@ def write_tokens(flags):
     }
     for name, content in files.items():
         (flags.folder / f"{name}.json").write_text(json.dumps(content))
+
+
+def with_vocabulary(flags):
+    """A copy of the model whose logits are as large as those of a model with that many tokens."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    folder = flags.folder / "padded-model"
+    if not folder.exists():
+        model, draft = AutoModelForCausalLM.from_pretrained(flags.model), folder.with_suffix(".partial")
+        if flags.vocabulary < (size := len(model.get_input_embeddings().weight)):
+            sys.exit(f"--vocabulary {flags.vocabulary} is below the model's {size}. Give a larger one.")
+        model.resize_token_embeddings(flags.vocabulary, mean_resizing=False)
+        model.save_pretrained(draft)
+        AutoTokenizer.from_pretrained(flags.model).save_pretrained(draft)
+        draft.rename(folder)
+    return str(folder)
 
 
 def call(command, log):
@@ -199,10 +216,12 @@ def main():
         flags.folder.mkdir(parents=True, exist_ok=True)
         write_tokens(flags)
         file.write_text(json.dumps(setting, indent=2))
-    for name, value in json.loads(file.read_text()).items():
+    for name, value in ({"vocabulary": None} | json.loads(file.read_text())).items():
         if setting[name] != value:
             sys.exit(f"--{name} {setting[name]} differs from the {value} of the runs in {flags.folder}. Use another.")
 
+    if flags.vocabulary:
+        flags.model = with_vocabulary(flags)
     succeeded = []
     for name, job in runs.items():
         if any(fnmatch(name, pattern) for pattern in flags.runs) and not (flags.folder / name / "result.json").exists():
