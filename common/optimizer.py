@@ -33,12 +33,12 @@ def make_optimizer(tensors: dict[str, Tensor], flags: TrainingFlags) -> torch.op
     return optimizer
 
 
-def rate_tables(optimizer: torch.optim.Optimizer, flags: TrainingFlags, steps: int) -> list[np.ndarray]:
-    """Each group's rate at each step. As a table, a schedule has no state to save."""
+def rate_tables(optimizer: torch.optim.Optimizer, flags: TrainingFlags, steps: int, ramp: bool) -> list[np.ndarray]:
+    """Each group's rate at each step. As a table, a schedule has no state to save. `ramp` eases the scales in."""
     factors = np.array(rate_factors(flags, steps))
     *others, scales = (group["lr"] * factors for group in optimizer.param_groups)
     # Adam's first steps move every number by the whole rate, however noisy its gradient. That upsets an attention sink.
-    return [*others, scales * np.minimum(np.arange(1, steps + 1) / _SCALE_RAMP_STEPS, 1)]
+    return [*others, scales * np.minimum(np.arange(1, steps + 1) / _SCALE_RAMP_STEPS, 1) if ramp else scales]
 
 
 def rate_factors(flags: TrainingFlags, steps: int) -> list[float]:

@@ -127,7 +127,7 @@ def test_moving_away_from_the_edges_changes_no_code(spec):
 @pytest.mark.parametrize("scheme", ["INT4_W", "NVFP4_W"])
 def test_learning_the_scales_lowers_the_kl_and_keeps_the_codes(scheme, llama, much_text, tmp_path):
     stage("calibrate", llama, much_text, tmp_path / "start", "--quant_cfg", scheme)
-    flags = ("--learning_rate", 0, "--scale_learning_rate", 1e-2, "--max_steps", 25, "--eval_size", 16)
+    flags = ("--learning_rate", 0, "--scale_learning_rate", 1e-2, "--max_steps", 20, "--eval_size", 16)
     stage("qad", tmp_path / "start", much_text, tmp_path / "out", *flags, ranks=2)
     assert metrics(tmp_path / "out")["final"]["kl"] < 0.9 * metrics(tmp_path / "out")["start"]["kl"]
     assert torch.equal(codes(tmp_path / "start"), codes(tmp_path / "out"))
@@ -151,13 +151,15 @@ def test_scales_learn_faster_when_distilling_cannot_change_their_codes(script, f
 def test_the_scales_start_slowly_and_the_weights_do_not():
     tensors = {name: torch.zeros(2, 2, requires_grad=True) for name in ("a.weight", "a.log_scale")}
     flags = TrainingFlags(learning_rate=1.0, scale_learning_rate=6.0, lr_scheduler_type="constant")
-    weights, _, scales = rate_tables(make_optimizer(tensors, flags), flags, 8)
+    weights, _, scales = rate_tables(make_optimizer(tensors, flags), flags, 8, ramp=True)
     assert weights.tolist() == [1] * 8 and scales.tolist() == pytest.approx([1, 2, 3, 4, 5, 6, 6, 6])
 
 
-def test_a_resume_takes_the_rate_that_was_used_and_refuses_the_plain_default(llama, text, tmp_path):
+def test_only_the_raised_default_is_ramped_and_a_resume_keeps_it(llama, text, tmp_path):
     flags = ("--quant_cfg", "INT4_W", "--max_steps", 4, "--save_steps", 2, "--do_eval", "false")
     stage("qad", llama, text, tmp_path / "whole", *flags)
+    stage("qad", llama, text, tmp_path / "given", *flags, "--scale_learning_rate", 2e-3)
+    assert differing(tmp_path / "whole", tmp_path / "given")
     shutil.copytree(tmp_path / "whole", tmp_path / "cut", ignore=shutil.ignore_patterns("checkpoint-4", "nanoqat.json"))
     result = stage("qad", llama, text, tmp_path / "cut", *flags, "--scale_learning_rate", 5e-4, ok=False)
     assert_refused(result, "--scale_learning_rate is 0.0005 but was 0.002")
