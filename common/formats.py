@@ -63,6 +63,11 @@ class Spec:
         return self.grid.mantissa_bits is None
 
     @property
+    def scales_within_rows(self) -> bool:
+        """As a weight's, whether no scale spans two rows. Scales are then sharded as the rows are."""
+        return self.per in ("group", "channel")
+
+    @property
     def is_calibrated_input(self) -> bool:
         """As an input, whether it has a stored scale: its only one, or NVFP4's global one."""
         return self.per == "tensor" or self.grid.scale_type == "e4m3"

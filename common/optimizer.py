@@ -35,18 +35,14 @@ def make_optimizer(tensors: dict[str, Tensor], flags: TrainingFlags) -> torch.op
 
 def rate_tables(optimizer: torch.optim.Optimizer, flags: TrainingFlags, steps: int, ramp: bool) -> list[np.ndarray]:
     """Each group's rate at each step. As a table, a schedule has no state to save. `ramp` eases the scales in."""
-    factors = np.array(rate_factors(flags, steps))
-    *others, scales = (group["lr"] * factors for group in optimizer.param_groups)
-    # Adam's first steps move every number by the whole rate, however noisy its gradient. That upsets an attention sink.
-    return [*others, scales * np.minimum(np.arange(1, steps + 1) / _SCALE_RAMP_STEPS, 1) if ramp else scales]
-
-
-def rate_factors(flags: TrainingFlags, steps: int) -> list[float]:
     warmup = math.ceil(flags.warmup_steps * (steps if flags.warmup_steps < 1 else 1))
     stand_in = torch.optim.SGD([torch.zeros(1)], lr=1.0)
     name = "constant_with_warmup" if flags.lr_scheduler_type == "constant" else flags.lr_scheduler_type
     factor = get_scheduler(name, stand_in, warmup, steps).lr_lambdas[0]
-    return [factor(step) for step in range(steps)]
+    factors = np.array([factor(step) for step in range(steps)])
+    *others, scales = (group["lr"] * factors for group in optimizer.param_groups)
+    # Adam's first steps move every number by the whole rate, however noisy its gradient. That upsets an attention sink.
+    return [*others, scales * np.minimum(np.arange(1, steps + 1) / _SCALE_RAMP_STEPS, 1) if ramp else scales]
 
 
 def gradients(optimizer: torch.optim.Optimizer) -> list[Tensor]:

@@ -80,8 +80,9 @@ def resolve(flags: AllFlags, recipe: Settings, asked: dict[str, Any], earlier: d
             stack, blocks = find_blocks(model.skeleton)
             watched = recipe.distill_modules or [f"{stack}.{index}" for index in range(len(blocks))]
         check_teacher(teacher, model, watched)
+    ramps_scales = earlier.get("ramps_scales", False) if earlier else False
     if teacher is original and not earlier and "scale_learning_rate" not in flags.given and _scales_ride(plan):
-        flags.scale_learning_rate = RIDING_SCALE_LEARNING_RATE
+        flags.scale_learning_rate, ramps_scales = RIDING_SCALE_LEARNING_RATE, True
 
     resolved = {name: getattr(flags, name, value) for name, value in asked.items()}
     shown = ", ".join(f"{name}={value}" for name, value in resolved.items() if value not in (None, []))
@@ -91,6 +92,7 @@ def resolve(flags: AllFlags, recipe: Settings, asked: dict[str, Any], earlier: d
         "format_version": FORMAT_VERSION,
         "given": [name for name in asked if name in flags.given],
         "unresolved": {name: value for name, value in asked.items() if value != resolved[name]},
+        "ramps_scales": ramps_scales,
         "global_batch_size": global_batch_size(flags, earlier),
         "resume_from_checkpoint": flags.resume_from_checkpoint and str(Path(flags.resume_from_checkpoint)),
         "started": earlier["started"] if earlier else on_main(lambda: datetime.now(UTC).isoformat(timespec="seconds")),
@@ -125,7 +127,7 @@ def _resolve_from_model(flags: AllFlags, model: Stored) -> None:
 
 def _scales_ride(plan: Plan) -> bool:
     """Whether every scale can move by small amounts without changing a code; see steady_codes.py."""
-    rides = [spec.is_integer and spec.per in ("group", "channel") for spec in plan.weights.values()]
+    rides = [spec.is_integer and spec.scales_within_rows for spec in plan.weights.values()]
     return bool(rides) and all(rides) and not (plan.adapter or plan.masks)
 
 

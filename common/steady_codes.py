@@ -46,7 +46,7 @@ class RidingScales:
     def __init__(self, model: LanguageModel) -> None:
         self.layers = []
         for name, layer in model.layers.items():
-            if layer.spec and layer.spec.per in ("group", "channel") and f"{name}.log_scale" in model.tensors:
+            if layer.spec and layer.spec.scales_within_rows and f"{name}.log_scale" in model.tensors:
                 weight, scale, log_scale = (model.tensors[f"{name}.{key}"] for key in ("weight", "scale", "log_scale"))
                 outer = model.tensors.get(f"{name}.global_scale")
                 if outer is not None:  # one for each expert, or one for all rows

@@ -33,8 +33,7 @@ class Stepper:
     def __init__(self, run: Run, model: LanguageModel, teacher: LanguageModel | None) -> None:
         self.run, self.model = run, model
         self.optimizer, self.scales = make_optimizer(model.tensors, run.flags), RidingScales(model)
-        was_raised = "scale_learning_rate" in run.settings["unresolved"]  # a rate that the user gave is left as it is
-        self.rates = rate_tables(self.optimizer, run.flags, run.steps, ramp=was_raised)
+        self.rates = rate_tables(self.optimizer, run.flags, run.steps, ramp=run.settings["ramps_scales"])
         self.compiled = [block for each in filter(None, (model, teacher)) for block in _blocks_to_compile(run, each)]
 
     def step(self, loss: Loss, batches: list[Batch], progress: Progress) -> dict[str, float]:

@@ -35,3 +35,10 @@ def scored(tmp_path_factory, scored_rows):
     return tiny.write_jsonl(
         tmp_path_factory.mktemp("data") / "scored.jsonl", [{"input_ids": ids} for ids in scored_rows]
     )
+
+
+@pytest.fixture(scope="session")
+def much_text(tmp_path_factory):
+    rng, tokenizer = random.Random(2), tiny.make_tokenizer()
+    rows = [{"input_ids": tokenizer(tiny.sentence(rng, 40)).input_ids[:32]} for _ in range(1100)]
+    return tiny.write_jsonl(tmp_path_factory.mktemp("data") / "much.jsonl", rows)
