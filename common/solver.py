@@ -31,7 +31,9 @@ def without_outliers(hessian: Tensor, dampening: float) -> Tensor:
     A single input of an attention sink can outweigh all others, and would damp away their correlations.
     """
     diagonal = hessian.diagonal(dim1=-2, dim2=-1).reshape(-1, 1, hessian.shape[-1])
-    capped = diagonal.clamp(max=30 * diagonal.median(-1, keepdim=True).values)
+    # On CUDA, --full_determinism forbids median() along a dimension.
+    median = diagonal.sort(-1).values[..., (hessian.shape[-1] - 1) // 2, None]
+    capped = diagonal.clamp(max=30 * median)
     share = capped.sum(-1, keepdim=True) / diagonal.sum(-1, keepdim=True)
     return dampening * share.where(share > 0, 1)
 
