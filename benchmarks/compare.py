@@ -21,7 +21,7 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parent))
 
-from tables import RATES, best_rate, tables  # noqa: E402
+from tables import SWEEPS, best_run, swept_setting, tables  # noqa: E402
 
 TUNING_ROWS = 8  # the evaluation rows after the scored ones choose among learning rates
 WARM_UP_STEPS = 2  # these compile, and allocate the optimizer's state
@@ -32,7 +32,7 @@ def parse():
     parser.add_argument("runs", nargs="*", default=["*"], help="patterns of the runs to make (default: all)")
     parser.add_argument("--folder", type=Path, default=Path("out/compare"))
     parser.add_argument("--peers_python", required=True, help="in an environment with requirements-peers.txt")
-    parser.add_argument("--rates_from", type=Path, help="an earlier --folder, whose best rates replace the sweep")
+    parser.add_argument("--rates_from", type=Path, help="an earlier --folder, whose best settings replace the sweep")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--vocabulary", type=int, help="pad the model's vocabulary to this size, for the speed/ runs")
     parser.add_argument("--dataset", required=True)
@@ -57,14 +57,15 @@ def all_runs(flags):
     scored = {"steps": flags.steps, "int8_inputs": False, "distil": True, "compile": False, "save": True}
     for method in ("nanoqat_calibrate", "nanoqat", "autoround", "gptq"):
         runs[f"accuracy/{method}"] = scored | {"method": method, "calibration": None}
-    for method, rates in RATES.items():
+    for method, settings in SWEEPS.items():
         if flags.rates_from:
-            rates = [best_rate(read_results(flags.rates_from), method)]
-            if rates == [None]:
+            best = best_run(read_results(flags.rates_from), method)
+            if not best:
                 sys.exit(f"--rates_from {flags.rates_from} has no accuracy/{method} run. Finish those first.")
-        for rate in rates:
-            how = {"method": method, "rate": rate, "calibration": "gptq", "compile": method == "torchao"}
-            runs[f"accuracy/{method}-{rate:g}"] = scored | how
+            settings = [swept_setting(best)]
+        for setting in settings:
+            name = "-".join(map(str, [method, *setting.values()]))
+            runs[f"accuracy/{name}"] = scored | {"method": method, "compile": method == "torchao"} | setting
     return runs
 
 

@@ -83,7 +83,12 @@ def with_modelopt(model, job, tokens):
                 model.get_decoder()(torch.tensor([row], device=DEVICE))
 
     mtq.quantize(model, {"quant_cfg": rules, "algorithm": job.calibration}, calibrate)
-    return lambda layer: layer.weight_quantizer(layer.weight)
+
+    def rounded(layer):
+        factors = layer.input_quantizer.pre_quant_scale  # AWQ's, which the layer applies to its input
+        return layer.weight_quantizer(layer.weight) * (1 if factors is None else factors)
+
+    return rounded
 
 
 def with_torchao(model, job, _tokens):

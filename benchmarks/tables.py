@@ -1,7 +1,16 @@
 """The results of compare.py as Markdown."""
 
-# The rates that are swept. Each method's best on the tuning rows is the one in the table.
-RATES = {"modelopt": [3e-5, 1e-4, 3e-4], "torchao": [3e-5, 1e-4, 3e-4], "block_qad": [1e-4, 3e-4, 1e-3]}
+import math
+
+# The settings that are swept. Each method's best on the tuning rows is the one in the table.
+_RATES = [3e-5, 1e-4, 3e-4]
+SWEEPS = {
+    "modelopt": [
+        {"calibration": start, "rate": rate} for start in ("max", "mse", "awq_lite", "gptq") for rate in _RATES
+    ],
+    "torchao": [{"rate": rate} for rate in _RATES],
+    "block_qad": [{"rate": rate} for rate in (1e-4, 3e-4, 1e-3)],
+}
 TITLES = {
     "nanoqat_calibrate": "nanoqat, calibration alone",
     "nanoqat": "nanoqat",
@@ -18,18 +27,23 @@ def runs_of(results, part, method):
     return [result for name, result in results.items() if name.startswith(part) and result["job"]["method"] == method]
 
 
-def best_rate(results, method):
-    tuned = [result for result in runs_of(results, "accuracy/", method) if "tuning_kl" in result]
-    return min(tuned, key=lambda result: result["tuning_kl"])["job"]["rate"] if tuned else None
+def best_run(results, method):
+    runs = [result for result in runs_of(results, "accuracy/", method) if "kl" in result]
+    return min(runs, key=lambda result: result.get("tuning_kl", math.inf), default=None)
+
+
+def swept_setting(result):
+    job = result["job"]
+    return {key: job[key] for key in SWEEPS.get(job["method"], [{}])[0]}
 
 
 def tables(results):
     accuracy = []
     for method, title in TITLES.items():
-        runs, rate = runs_of(results, "accuracy/", method), best_rate(results, method)
-        for result in (result for result in runs if result["job"].get("rate") == rate and "kl" in result):
-            swept = f", rate {rate:g} (best of {len(runs)})" if rate else ""
-            accuracy.append([title + swept, f"{result['kl']:.3f}", f"{result['seconds']:.0f}"])
+        if result := best_run(results, method):
+            setting = "".join(f", {key} {value}" for key, value in swept_setting(result).items())
+            among = f" (best of {len(runs_of(results, 'accuracy/', method))})" if setting else ""
+            accuracy.append([title + setting + among, f"{result['kl']:.3f}", f"{result['seconds']:.0f}"])
 
     speed = []
     for kind, label in (("qat", "QAT"), ("distillation", "Distillation")):

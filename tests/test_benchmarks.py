@@ -39,11 +39,11 @@ def test_a_comparison_keeps_finished_runs_and_refuses_other_settings(llama, text
     assert "--bits 3 differs" in compare("--bits", 3).stderr
 
 
-def test_a_peers_rate_is_chosen_on_the_tuning_rows():
+def test_a_peers_setting_is_chosen_on_the_tuning_rows():
     runs = {1e-4: (0.2, 0.1), 3e-4: (0.1, 0.3)}
     results = {
         f"accuracy/modelopt-{rate}": {"kl": kl, "tuning_kl": tuning, "seconds": 5, "machine": "a CPU"}
-        | {"job": {"method": "modelopt", "rate": rate}}
+        | {"job": {"method": "modelopt", "calibration": "max", "rate": rate}}
         for rate, (kl, tuning) in runs.items()
     }
-    assert "| ModelOpt, rate 0.0001 (best of 2) | 0.200 | 5 |\n\n" in tables(results)
+    assert "| ModelOpt, calibration max, rate 0.0001 (best of 2) | 0.200 | 5 |\n\n" in tables(results)
