@@ -38,7 +38,7 @@ def make_stages(asked, scheme):
     training = ["--max_steps", asked.steps, "--per_device_train_batch_size", 2]
     for name, script, flags in (
         ("rounded", "calibrate.py", [*start, "--calib_algorithm", "max"]),
-        ("calibrated", "calibrate.py", start),
+        ("calibrated", "calibrate.py", [*start, "--calib_algorithm", asked.calib_algorithm]),
         (
             f"distilled-{asked.steps}",
             "qad.py",
@@ -63,6 +63,7 @@ def main():
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--dataset", required=True)
     parser.add_argument("--eval_dataset", required=True)
+    parser.add_argument("--calib_algorithm", default="reconstruct")
     parser.add_argument("--steps", type=int, default=64)
     parser.add_argument("--folder", type=Path, default=Path("out/formats"))
     asked = parser.parse_args()

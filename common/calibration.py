@@ -5,6 +5,7 @@ Every finished block is a file, so an interrupted pass goes on where it stopped.
 """
 
 import json
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,15 +16,15 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .architecture import empty_model, unique_tensors
-from .calibration_rows import Schedule, chosen_rows, in_batches, in_steps, openings, without_steps
-from .compress_layers import compress_layers, input_scale
+from .calibration_rows import chosen_rows, in_batches, openings
+from .compress_layers import check_finite, compress_layers, input_scale
 from .folders import read_json, write_json
 from .layer_errors import output_errors, sample_layers
-from .observers import group_by_input, observe
+from .observers import InputStatistics, group_by_input, observe
 from .plan import Plan
 from .process import device, is_main, on_main, progress_bar, rank, say, together, world_size
 from .projection import Projection
-from .reconstruction import reconstruct
+from .reconstruction import Reconstruction
 from .report import describe_plan
 from .rows import added_prefix
 from .run import Run
@@ -78,8 +79,7 @@ def _sweep(run: Run) -> None:
         layer.quantizing = layer.recomputes = False
     for buffer in model.buffers():
         buffer.data = buffer.to(device())
-    batches, in_hessians, steps = _schedule(run)
-    sweep = Sweep(model, batches[rank() :: world_size()], in_hessians[rank() :: world_size()])
+    sweep = Sweep(model, _batches(run)[rank() :: world_size()])
     read = with_fresh_tensors(run.input.read, run.input.plan, plan, sites, run.flags.seed)
     # These correct for what earlier blocks lost. The others take their ranges from the unquantized model.
     sequential = how.solves_codes or how.prunes_at_once
@@ -98,15 +98,12 @@ def _sweep(run: Run) -> None:
                 left = smooth_block(sweep, [{name: own[name] for name in names} for names in groups], how)
                 not_smoothed.update(name.removeprefix(prefix) for name in left)
             if sequential and on_main(file.exists):
-                if steps:  # later blocks still need the original's outputs
-                    observe(sweep, [], False, _attention_in(run, part), originals=True)
+                if how.algorithm == "reconstruct":  # later blocks still need the original's outputs
+                    observe(sweep, [], False, _attention_in(run, part), sweep.advance_originals)
                 together(partial(materialize, part, as_planned(TensorFiles(run.start_folder).read, plan, sites)))
                 _note(run.plan, json.loads(read_metadata(file)["findings"]), own)
             else:
-                findings = _compress(run, sweep, part, own, groups, for_reconstruction=bool(steps))
-                if steps:
-                    reconstruct(sweep, steps)
-                _write(run, file, part, findings)
+                _write(run, file, part, _compress(run, sweep, part, own, groups, how.algorithm == "reconstruct"))
             _set_quantizing(own, sequential)
             together(sweep.advance)
             progress.update()
@@ -127,18 +124,16 @@ def _attention_in(run: Run, part: dict[str, Tensor]) -> list[str]:
     return [name for name in run.plan.kv if run.compression.algorithm and f"{name}.kv_scales" in part]
 
 
-def _schedule(run: Run) -> Schedule:
+def _batches(run: Run) -> list[Tensor]:
     how, flags = run.compression, run.flags
     if not how.reads_data(run.plan):
-        return without_steps([torch.arange(16)[None]])  # only to see which layers are called, and which share an input
+        return [torch.arange(16)[None]]  # only to see which layers are called, and which share an input
     documents = run.data.for_calibration
     if len(documents) < flags.calib_size:
         say(f"--calib_size {flags.calib_size} is lowered to {len(documents)}, the rows that there are.")
     rows = chosen_rows(documents, flags.calib_size, flags.seed)
     extra = openings(rows, added_prefix(run.input.tokenizer), flags.seed) if how.solves_codes else []
-    if how.algorithm == "reconstruct":
-        return in_steps(rows, extra, flags.seed)
-    return without_steps(in_batches(rows + extra))
+    return in_batches(rows + extra)
 
 
 def _compress(
@@ -147,39 +142,58 @@ def _compress(
     part: dict[str, Tensor],
     layers: dict[str, Projection],
     names: list[list[str]],
-    for_reconstruction: bool = False,
+    reconstructs: bool = False,
 ) -> dict[str, Any]:
     """Leaves the layers quantizing, and returns what was found out about them."""
-    how, plan, attention = run.compression, run.plan, _attention_in(run, part)
+    plan, attention = run.plan, _attention_in(run, part)
     groups = [{name: layers[name] for name in group} for group in names if any(map(plan.changes, group))]
-    statistics, largest_kv = observe(sweep, groups, how.needs_hessian, attention, for_reconstruction)
+    stages: Iterable[tuple[list[dict[str, Projection]], list[InputStatistics]]]
+    if reconstructs:
+        fit = Reconstruction(sweep, layers, names, opening=len(added_prefix(run.input.tokenizer)) + 1)
+        largest_kv, stages = fit.run_original(attention), fit.stages(groups)
+    else:
+        statistics, largest_kv = observe(sweep, groups, run.compression.needs_hessian, attention)
+        stages = [(groups, statistics)]
     for name, largest in zip(attention, largest_kv, strict=True):
         part[f"{name}.kv_scales"].copy_(input_scale(largest, plan.kv[name], run.config.dtype))
-    changed = {name: layer for name, layer in layers.items() if plan.changes(name)}
-    samples = together(lambda: sample_layers(sweep, changed) if is_main() else {})
 
+    errors: dict[str, float] = {}
+    unseen = []
+    for stage, statistics in stages:
+        errors |= _solve(run, sweep, stage, statistics)
+        unseen += [
+            name for group, seen in zip(stage, statistics, strict=True) if not seen.count.any() for name in group
+        ]
+    findings = {
+        "same_input": [group for group in names if len(group) > 1],
+        # A model may use a layer's weight without calling the layer, and training would then not see its quantizer.
+        "never_called": [name for name in unseen if "expert" not in name and run.input.sites[name].kind != "embedding"],
+        "output_errors": errors,
+    }
+    _note(plan, findings, layers)
+    return findings
+
+
+def _solve(
+    run: Run, sweep: Sweep, groups: list[dict[str, Projection]], statistics: list[InputStatistics]
+) -> dict[str, float]:
+    """Shares the groups out among the ranks. Returns each layer's output error."""
+    on_main(partial(check_finite, groups, statistics))
+    changed = {name: layer for group in groups for name, layer in group.items() if run.plan.changes(name)}
+    samples = together(lambda: sample_layers(sweep, changed) if is_main() else {})
     solvers = [(sweep.index + index) % world_size() for index in range(len(groups))]
 
     def solve_my_groups() -> None:
         for group, seen, solver in zip(groups, statistics, solvers, strict=True):
             if solver == rank():
-                compress_layers(group, seen, how, run.flags.dampening)
+                compress_layers(group, seen, run.compression, run.flags.dampening)
 
     together(solve_my_groups)
     for group, solver in zip(groups, solvers, strict=True):
         for parameter in (parameter for layer in group.values() for parameter in layer.parameters()):
             dist.broadcast(parameter.data, solver)
-    _set_quantizing(layers, True)
-
-    # A model may use a layer's weight without calling the layer, and training would then not see its quantizer.
-    unseen = [name for group, seen in zip(groups, statistics, strict=True) if not seen.count.any() for name in group]
-    findings = {
-        "same_input": [group for group in names if len(group) > 1],
-        "never_called": [name for name in unseen if "expert" not in name and run.input.sites[name].kind != "embedding"],
-        "output_errors": output_errors(changed, samples),
-    }
-    _note(plan, findings, layers)
-    return findings
+    _set_quantizing(changed, True)
+    return output_errors(changed, samples)
 
 
 def _write(run: Run, file: Path, part: dict[str, Tensor], findings: dict[str, Any]) -> None:

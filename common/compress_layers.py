@@ -15,12 +15,18 @@ from .scale_search import find_scales
 from .solver import Factor, error_weights, factorize, solve, without_outliers
 
 
+def check_finite(groups: list[dict[str, Projection]], statistics: list[InputStatistics]) -> None:
+    """In the order of the calls, so that the layer that is named is where the trouble begins."""
+    for layers, seen in zip(groups, statistics, strict=True):
+        for name, layer in layers.items():
+            if not (seen.squares.isfinite().all() and layer.weight.isfinite().all()):
+                raise UserError(
+                    f"The weights or inputs of {name} are not finite. Check that the model runs in transformers, or "
+                    "copy it again."
+                )
+
+
 def compress_layers(layers: dict[str, Projection], seen: InputStatistics, how: Compression, dampening: float) -> None:
-    if not (seen.squares.isfinite().all() and all(layer.weight.isfinite().all() for layer in layers.values())):
-        raise UserError(
-            f"The weights or inputs of {next(iter(layers))} are not finite. Check that the model runs in "
-            "transformers, or copy it again."
-        )
     pruned = {name: how.sparsity for name in layers if how.prunes_at_once and name in how.prune_layers}
     solved_sparsity = pruned if how.prune_algorithm == "sparsegpt" else {}
     for name, layer in layers.items():

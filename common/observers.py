@@ -1,5 +1,6 @@
 """What calibration learns about a layer's inputs, summed over batches and ranks."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -28,7 +29,7 @@ class InputStatistics:
         self.count, self.largest, self.magnitudes, self.squares = zeros(1), zeros(width), zeros(width), zeros(width)
         self.hessian = zeros(width, width) if with_hessian else None
 
-    def add(self, x: Tensor, counts: list[int] | None = None, *, to_hessian: bool) -> None:
+    def add(self, x: Tensor, counts: list[int] | None = None) -> None:
         rows = x.reshape(-1, x.shape[-1]).float()
         for expert, part in enumerate(rows.split(counts)) if counts else [(..., rows)]:
             if len(part):
@@ -37,7 +38,7 @@ class InputStatistics:
                 self.largest[expert] = torch.maximum(self.largest[expert], magnitude.amax(0))
                 self.magnitudes[expert] += magnitude.sum(0)
                 self.squares[expert] += part.square().sum(0)
-                if self.hessian is not None and to_hessian:
+                if self.hessian is not None:
                     self.hessian[expert] += _gram(part, x.dtype)
 
     def combine_ranks(self) -> None:
@@ -65,7 +66,10 @@ def _gram(rows: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def group_by_input(sweep: Sweep, layers: dict[str, Projection]) -> list[list[str]]:
-    """Layers that are handed the very same tensor, as q, k and v are. They share one Hessian."""
+    """Layers that are handed the very same tensor, as q, k and v are. They share one Hessian.
+
+    The groups are in the order of their calls.
+    """
     inputs: dict[nn.Module, Tensor] = {}
     with ExitStack() as hooks:
         for layer in layers.values():
@@ -74,15 +78,20 @@ def group_by_input(sweep: Sweep, layers: dict[str, Projection]) -> list[list[str
     groups: dict[int, list[str]] = {}
     for name, layer in layers.items():
         groups.setdefault(id(inputs.get(layer, layer)), []).append(name)
-    return list(groups.values())
+    turn = {layer: index for index, layer in enumerate(inputs)}
+    return sorted(groups.values(), key=lambda names: turn.get(layers[names[0]], len(turn)))
 
 
 def observe(
-    sweep: Sweep, groups: list[dict[str, Projection]], with_hessian: bool, attention: list[str], originals: bool = False
+    sweep: Sweep,
+    groups: list[dict[str, Projection]],
+    with_hessian: bool,
+    attention: list[str],
+    make_passes: Callable[[], None] | None = None,
 ) -> tuple[list[InputStatistics], Tensor]:
     """Each group's input, and the largest key and value [modules, 2] of these attention modules.
 
-    With `originals`, the pass that is observed is the one that makes reconstruction's targets.
+    The passes are those of `make_passes`, or else one through the block for each batch.
     """
     leaders = [next(iter(group.values())) for group in groups]
     statistics = [InputStatistics(layer.shape, with_hessian) for layer in leaders]
@@ -90,7 +99,7 @@ def observe(
 
     def watch_input(seen: InputStatistics, _layer: nn.Module, given: tuple) -> None:
         if given[0].is_floating_point():  # an embedding is given ids
-            seen.add(*given, to_hessian=sweep.in_hessians[sweep.running])
+            seen.add(*given)
 
     def watch_kv(index: int, _module: nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         largest[index] = torch.maximum(largest[index], torch.stack([key.abs().max(), value.abs().max()]))
@@ -103,8 +112,8 @@ def observe(
             module: Any = sweep.model.get_submodule(name)
             hooks.callback(setattr, module, "quantize_kv", module.quantize_kv)
             module.quantize_kv = partial(watch_kv, index)
-        if groups or attention or originals:
-            together(sweep.advance_originals if originals else sweep.run_all)
+        if groups or attention or make_passes:
+            together(make_passes or sweep.run_all)
     for seen in statistics:
         seen.combine_ranks()
     if attention:

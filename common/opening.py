@@ -28,7 +28,7 @@ from .resolving import completed, resolve
 from .run import Run
 from .sizing import describe_needs, warn_if_disk_is_short
 
-_TOKENS_TO_RECONSTRUCT = 32768
+_TOKENS_TO_RECONSTRUCT = 8192
 
 
 def open_run(script_flags: ModelFlags, recipe: Settings | None = None) -> Run | None:
@@ -114,7 +114,7 @@ def _count_steps(run: Run) -> None:
 
 
 def _keep_small_calibrations_quick(run: Run, writes_text: bool) -> None:
-    """Reconstruction takes over twice as long as GPTQ alone, and someone who gives little text is trying things out."""
+    """Reconstruction takes longer than GPTQ alone, and someone who gives little text or none is trying things out."""
     flags = run.flags
     if run.compression.algorithm_was_chosen:
         return
@@ -123,12 +123,11 @@ def _keep_small_calibrations_quick(run: Run, writes_text: bool) -> None:
         tokens = rows * min(own_text.ROW_TOKENS, flags.model_max_length)
     else:
         tokens = sum(map(len, chosen_rows(run.data.for_calibration, flags.calib_size, flags.seed)))
-    if tokens < _TOKENS_TO_RECONSTRUCT:
+    is_demo = writes_text and not flags.train_size
+    if is_demo or tokens < _TOKENS_TO_RECONSTRUCT:
         run.compression.algorithm = flags.calib_algorithm = run.settings["calib_algorithm"] = "gptq"
-        say(
-            f"Calibration has {tokens:,} tokens, so it is gptq. From {_TOKENS_TO_RECONSTRUCT:,} on, or with "
-            "--calib_algorithm reconstruct, each block is also reconstructed, which is slower and more accurate."
-        )
+        why = "The text is demo-sized" if is_demo else f"There are {tokens:,} tokens, under {_TOKENS_TO_RECONSTRUCT:,}"
+        say(f"{why}, so calibration is gptq. --calib_algorithm reconstruct is slower and more accurate.")
 
 
 def _describe_dry_run(run: Run) -> None:

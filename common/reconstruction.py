@@ -1,115 +1,145 @@
-"""Block-wise reconstruction: nudge a block's codes, scales and norms until it gives what the original's block gives.
+"""Block-wise reconstruction: let each block make up for what compression has lost so far.
 
-The block is fed by the quantized blocks before it, so it also makes up for what they lost. Each step moves every
-number by a fixed amount against the sign of its gradient (as in AutoRound, Cheng et al.). A weight's amount is
-measured in cells of its grid, so one setting serves every model and format.
+The original model and the compressed one run side by side. The layers that end a block's attention and its MLP add
+their output to the residual stream, so they can also subtract the stream's drift, as far as their input predicts it.
+That is linear least squares. It is solved just before the layer is rounded, so the correction costs no more rounding.
 """
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
-from typing import Any, NamedTuple
+from itertools import pairwise
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from .architecture import first_tensor
-from .compiling import run_fused
-from .formats import cell_width, round_scale
-from .process import device, rank, sum_over_ranks, together, world_size
+from .observers import InputStatistics, observe
+from .process import device, on_main
 from .projection import Projection
-from .quantizers import per_weight
+from .quantizers import quantize_input
+from .solver import without_outliers
 from .sweep import Sweep
 
-# The first step's size, times the square root of the number of steps. The sizes then fall to zero.
-_CELLS, _SHARE_OF_SCALE, _SHARE_OF_NORM = 0.085, 0.0075, 0.025
+Group = dict[str, Projection]  # layers that share an input
+_RIDGE_AT_ONE_TOKEN_PER_INPUT, _LEAST_RIDGE = 4, 0.05  # as shares of the Hessian's mean diagonal
+_LARGEST_DRIFT = 16  # in medians: a few tokens with huge activations would otherwise be all that counts
 
 
-class _Tuned(NamedTuple):
-    parameter: nn.Parameter
-    master: Tensor  # in float32
-    stride: Tensor
-    rounding: Callable[[Tensor], Tensor] | None = None
+class Reconstruction:
+    """Of the sweep's present block. The first `opening` tokens of a row are where its attention sink forms."""
+
+    def __init__(self, sweep: Sweep, layers: dict[str, Projection], same_input: list[list[str]], opening: int) -> None:
+        self.sweep, self.layers, self.opening = sweep, layers, opening
+        # The two models send a token to different experts, so an expert has nothing to compare with.
+        alone = {name: layers[name] for name, *others in same_input if not others and "expert" not in name}
+        self.gains = on_main(partial(gains_to_the_stream, sweep, alone))
+        self.targets: dict[str, dict[int, Tensor]] = {name: {} for name in self.gains if layers[name].spec}
+
+    def run_original(self, attention: list[str]) -> Tensor:
+        """Records the targets, before any layer changes. Returns the largest keys and values of these modules."""
+
+        def record(name: str, _x: Tensor, reached: Tensor) -> None:
+            if name in self.targets:
+                self.targets[name][self.sweep.running] = reached.to("cpu", self.layers[name].dtype)
+
+        with self._following_the_stream(record):
+            return observe(self.sweep, [], False, attention, self.sweep.advance_originals)[1]
+
+    def stages(self, groups: list[Group]) -> Iterator[tuple[list[Group], list[InputStatistics]]]:
+        """A few groups at a time, corrected and ready to be rounded. The next stage must find that done."""
+        starts = [index for index, group in enumerate(groups) if not index or group.keys() & self.targets]
+        for start, end in pairwise([*starts, len(groups)]):
+            stage = groups[start:end]
+            name, first = next(iter(stage[0].items()))
+            needed: list[Callable] = [next(iter(group.values())).register_forward_pre_hook for group in stage]
+            needed += [first.register_forward_hook] * (name in self.targets)
+            with self._measuring_drift(name) if name in self.targets else nullcontext() as drift:
+                statistics, _ = observe(self.sweep, stage, True, [], partial(self.sweep.run_all_until, needed))
+            if drift is not None:
+                correct(first, statistics[0], drift)
+            yield stage, statistics
+
+    @contextmanager
+    def _measuring_drift(self, name: str) -> Iterator[Tensor]:
+        """Around a pass of the partly compressed block. Sums drift.T @ input for this layer."""
+        layer = self.layers[name]
+        total = torch.zeros(layer.shape, dtype=torch.float64, device=device())
+
+        def add(called: str, x: Tensor, reached: Tensor) -> None:
+            if called == name:
+                drift = self.targets[name].pop(self.sweep.running).to(device()) - reached
+                # An attention sink's drift is as huge as the sink. It is enough that the layer adds none.
+                drift, x = (t.reshape(*reached.shape[:2], -1)[:, self.opening :].flatten(0, 1) for t in (drift, x))
+                if len(drift):
+                    size = drift.norm(dim=-1, keepdim=True)
+                    drift = drift * (_LARGEST_DRIFT * size.median() / size.clamp(min=1e-30)).clamp(max=1)
+                    total.add_(drift.T @ x.float())
+
+        with self._following_the_stream(add), layer.register_forward_pre_hook(_round_input):
+            yield total
+        dist.all_reduce(total)
+
+    @contextmanager
+    def _following_the_stream(self, report: Callable[[str, Tensor, Tensor], None]) -> Iterator[None]:
+        """Reports each layer's name, its input, and the stream after it, in units of the layer's output."""
+        stream = torch.empty(0)
+
+        def begin(_block: nn.Module, given: tuple, named: dict[str, Any]) -> None:
+            nonlocal stream
+            stream = [*given, *named.values()][0].float()
+
+        def add(name: str, _layer: nn.Module, given: tuple, output: Tensor) -> None:
+            nonlocal stream
+            output = output.reshape(*self.sweep.batches[self.sweep.running].shape, -1).float()
+            if gain := self.gains[name]:
+                stream = stream.view_as(output) + gain * output
+            report(name, given[0], stream / gain if gain else output)
+
+        with ExitStack() as hooks:
+            hooks.enter_context(self.sweep.blocks[self.sweep.index].register_forward_pre_hook(begin, with_kwargs=True))
+            for name in self.gains:
+                hooks.enter_context(self.layers[name].register_forward_hook(partial(add, name)))
+            yield
 
 
-def reconstruct(sweep: Sweep, steps: list[range]) -> None:
-    """`steps` lists the batches of each step, counted over all ranks. The first step's are held out.
+def correct(layer: Projection, seen: InputStatistics, drift: Tensor) -> None:
+    """Ridge regression. The fewer tokens there are for each input, the less the weight moves."""
+    assert seen.hessian is not None
+    ridge = max(_RIDGE_AT_ONE_TOKEN_PER_INPUT * layer.in_features / float(seen.count), _LEAST_RIDGE)
+    mean = seen.hessian.diagonal().mean().clamp(min=1e-30)
+    damped = seen.hessian / mean
+    damped.diagonal().add_(without_outliers(seen.hessian, ridge).view(()))
+    # Inputs that are not finite are reported when the layer is rounded.
+    layer.weight.copy_(layer.weight + torch.linalg.solve_ex(damped, drift.float() / mean, left=False).result)
 
-    A block that ends no better on those goes back to how it was, so this can follow any start with any format.
+
+def _round_input(layer: Any, given: tuple) -> tuple | None:
+    """So that the fit also filters the noise of rounded inputs. A calibrated input has no scale yet."""
+    return (quantize_input(given[0], layer.input_spec),) if layer.input_spec and layer.input_scale is None else None
+
+
+def gains_to_the_stream(sweep: Sweep, layers: dict[str, Projection]) -> dict[str, float]:
+    """For each layer whose output is shaped like the block's, the factor with which it is added to that.
+
+    Found by trying: a huge push to such an output comes out of the block as it went in, since norms shield the rest.
+    Where a norm follows the layer, as in Gemma, it does not. The factor is then 0, and the layer is fitted to its own
+    original output.
     """
-    tuned, (held_out, *steps) = _tunable(sweep.blocks[sweep.index]), steps
-    if not (tuned and steps):
-        return
-    before, started_as = _total_error(sweep, held_out), [each.parameter.clone() for each in tuned]
-    flat = torch.empty(sum(each.master.numel() for each in tuned), device=device())
-    gradients = flat.split([each.master.numel() for each in tuned])
-    for each in tuned:
-        each.parameter.requires_grad_(True)
-
-    for index, batches in enumerate(steps):
-        flat.zero_()
-        together(partial(_add_gradients, sweep, batches, tuned, gradients))
-        if world_size() > 1:
-            dist.all_reduce(flat)
-        rate = torch.tensor((1 - index / len(steps)) / len(steps) ** 0.5, device=device())
-        for each, gradient in zip(tuned, gradients, strict=True):
-            values = each.parameter.detach().view(-1)
-            run_fused(_move, values, each.master.view(-1), gradient, each.stride.view(-1), rate)
-            if each.rounding:
-                each.parameter.copy_(each.rounding(each.master))
-
-    helped = _total_error(sweep, held_out) < before
-    for each, value in zip(tuned, started_as, strict=True):
-        each.parameter.requires_grad_(False)
-        if not helped:
-            each.parameter.copy_(value)
-
-
-def _tunable(block: nn.Module) -> list[_Tuned]:
-    """Pruned weights get no gradient, so they stay zero. Scales that fused layers may share stay as they are."""
-    tuned = []
-
-    def add(parameter: Any, stride: Tensor, rounding: Callable[[Tensor], Tensor] | None = None) -> None:
-        tuned.append(_Tuned(parameter, parameter.to(torch.float32, copy=True), stride.to(parameter.dtype), rounding))
-
-    for module in block.modules():
-        weight = getattr(module, "weight", None)
-        if isinstance(module, Projection) and (spec := module.spec):
-            scale = per_weight(module.scale, spec, module.shape)
-            add(weight, _CELLS * cell_width(module.weight / scale, spec.grid) * scale)
-            if spec.per != "tensor":
-                outer = None if module.global_scale is None else module.global_scale.float()
-                rounding = partial(round_scale, spec=spec, dtype=module.dtype, global_scale=outer)
-                add(module.scale, _SHARE_OF_SCALE * module.scale, rounding)
-        elif isinstance(weight, nn.Parameter) and weight.ndim == 1:
-            add(weight, _SHARE_OF_NORM * weight.abs())
-    return tuned if any(each.master.ndim > 1 for each in tuned) else []
-
-
-def _move(values: Tensor, master: Tensor, gradient: Tensor, stride: Tensor, rate: Tensor) -> None:
-    values.copy_(master.sub_(gradient.sign() * stride * rate))
-
-
-def _mine(batches: range) -> list[int]:
-    return [batch // world_size() for batch in batches if batch % world_size() == rank()]
-
-
-def _error(sweep: Sweep, batch: int) -> Tensor:
-    """Relative to each token's size, as the next norm will see it. Otherwise a few huge tokens are all that counts."""
-    given, wanted = first_tensor(sweep.run(batch)), first_tensor(sweep.originals[batch]).to(device()).float()
-    return ((given - wanted).square().sum(-1) / wanted.square().sum(-1).clamp(min=1e-12)).sum()
-
-
-def _total_error(sweep: Sweep, batches: range) -> float:
-    with torch.no_grad():
-        return sum_over_ranks(together(lambda: sum(float(_error(sweep, batch)) for batch in _mine(batches))))[0]
-
-
-def _add_gradients(sweep: Sweep, batches: range, tuned: list[_Tuned], totals: tuple[Tensor, ...]) -> None:
-    for batch in _mine(batches):
-        with torch.enable_grad():
-            error = _error(sweep, batch)
-        gradients = torch.autograd.grad(error, [each.parameter for each in tuned], allow_unused=True)
-        for total, gradient in zip(totals, gradients, strict=True):
-            if gradient is not None:
-                total += gradient.flatten()
+    sizes: Counter[nn.Module] = Counter()  # summed, so that a layer which is called twice does not qualify
+    with ExitStack() as hooks:
+        for layer in layers.values():
+            hooks.enter_context(layer.register_forward_hook(lambda m, _, y: sizes.update({m: first_tensor(y).numel()})))
+        before = first_tensor(sweep.run(0)).float()
+    signs = 1 - 2 * (torch.arange(before.numel(), device=before.device) % 2)
+    push, gains = signs * 1024 * before.abs().max().clamp(min=1), {}
+    for name, layer in layers.items():
+        if sizes[layer] == before.numel() and layer.out_features == before.shape[-1]:
+            with layer.register_forward_hook(lambda _, __, y: (y + push.view_as(y)).to(y.dtype)):
+                ratios = (first_tensor(sweep.run(0)) - before).flatten() / push
+            gain = float(ratios.mean())
+            gains[name] = gain if gain > 0.01 and float(ratios.std()) < 0.1 * gain else 0.0
+    return gains

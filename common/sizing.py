@@ -79,9 +79,7 @@ def estimate(
     hessians = sum(math.prod(site.shape[:-2]) * site.shape[-1] ** 2 for site in first)
     largest = max((math.prod(site.shape) for site in first), default=0)
     solving = 12 * hessians + 20 * largest
-    # A master, a summed gradient, and in the chain's dtype a batch's gradient, the step sizes and the start.
-    reconstructing = (block * (8 + 3 * size) + per_block) * (flags.calib_algorithm == "reconstruct")
-    calibration = (outside + block) * size + max(solving, reconstructing)
+    calibration = (outside + block) * size + solving
     return Needs(shards, working, calibration, 12 * trained + (0 if adapter else frozen), stored)
 
 

@@ -5,7 +5,9 @@ right for any architecture. Earlier blocks are replaced by a stand-in that repla
 the pass is cut short after the block in hand.
 """
 
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -34,8 +36,8 @@ class _StandIn(nn.Module):
 
 
 class Sweep:
-    def __init__(self, model: Any, batches: list[Tensor], in_hessians: list[bool]) -> None:
-        self.model, self.batches, self.in_hessians = model, batches, in_hessians
+    def __init__(self, model: Any, batches: list[Tensor]) -> None:
+        self.model, self.batches = model, batches
         self.running = 0  # the batch
         self.stack, self.blocks = find_blocks(model)
         self.index = 0
@@ -57,11 +59,27 @@ class Sweep:
         last = self.blocks[self.index] if self.index < len(self.blocks) else self.model.get_output_embeddings()
         with last.register_forward_hook(stop), suppress(_BlockDone):
             self.model(input_ids=self.batches[batch].to(device()), use_cache=False)
-        return outputs[0]
+        return outputs[0] if outputs else None
 
     def run_all(self) -> None:
         for batch in range(len(self.batches)):
             self.run(batch)
+
+    def run_all_until(self, hook_points: list[Callable]) -> None:
+        """Cuts each pass short once it has reached all of these, which are modules' methods that register a hook."""
+        waiting: set[int] = set()
+
+        def reach(point: int, *_: Any) -> None:
+            waiting.discard(point)
+            if not waiting:
+                raise _BlockDone
+
+        with ExitStack() as hooks:
+            for point, register in enumerate(hook_points):
+                hooks.enter_context(register(partial(reach, point)))
+            for batch in range(len(self.batches)):
+                waiting.update(range(len(hook_points)))
+                self.run(batch)
 
     def advance_originals(self) -> None:
         """For a block that is not yet compressed. Its outputs are its own targets, and the next block's inputs."""
