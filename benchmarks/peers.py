@@ -16,8 +16,9 @@ import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-# Emulated bfloat16 is ten times slower than float32, so on such a CPU the peers compute in float32.
-HAS_BF16 = DEVICE == "cuda" or torch.ops.mkldnn._is_mkldnn_bf16_supported()
+# Emulated bfloat16 is several times slower than float32, so on such a CPU the peers compute in float32.
+# oneDNN's own test will not do: it also passes where AVX-512 merely emulates it.
+HAS_BF16 = DEVICE == "cuda" or any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16", "bf16")))
 FROZEN_DTYPE = torch.bfloat16 if HAS_BF16 else torch.float32
 
 
