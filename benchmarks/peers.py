@@ -8,6 +8,7 @@ It writes `figures.json` to the output folder, and beside it a model that transf
 import json
 import sys
 import time
+from itertools import chain, islice
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -32,6 +33,12 @@ def autocast():
     return torch.autocast(DEVICE, torch.bfloat16, enabled=HAS_BF16)
 
 
+def equally_long(rows):
+    """Each row, continued by those after it. AutoRound would pad short rows, and count the padding in its loss."""
+    length = max(map(len, rows))
+    return [list(islice(chain(*rows[index:], *rows[:index]), length)) for index in range(len(rows))]
+
+
 def llm_compressor(job, tokens):
     from datasets import Dataset
     from llmcompressor import oneshot
@@ -50,6 +57,7 @@ def llm_compressor(job, tokens):
         # imatrix_mse cannot observe a second time, so its scales stay.
         recipe += [QADModifier(lr=job.rate, reobserve_weights=False)] if job.method == "block_qad" else []
     rows, model = tokens["calibration"], load(job, FROZEN_DTYPE)
+    rows = equally_long(rows) if job.method == "autoround" else rows
     oneshot(
         model=model,
         processor=AutoTokenizer.from_pretrained(job.model),

@@ -8,6 +8,7 @@ import pytest
 from running import ROOT, metrics, run
 from stages import export, stage
 
+from benchmarks.peers import equally_long
 from benchmarks.tables import tables
 
 
@@ -47,3 +48,8 @@ def test_a_peers_setting_is_chosen_on_the_tuning_rows():
         for rate, (kl, tuning) in runs.items()
     }
     assert "| ModelOpt, calibration max, rate 0.0001 (best of 2) | 0.200 | 5 |\n\n" in tables(results)
+
+
+def test_autorounds_rows_keep_their_beginnings_and_need_no_padding():
+    assert equally_long([[1], [2, 3, 4], [5, 6]]) == [[1, 2, 3], [2, 3, 4], [5, 6, 1]]
+    assert equally_long([[1, 2], [3, 4]]) == [[1, 2], [3, 4]]
