@@ -95,12 +95,14 @@ class LanguageModel(nn.Module):
                 output.router_logits = tuple(logits.flatten(0, -2)[real] for logits in output.router_logits)
 
         decoder, watched = self.model.get_decoder(), [self.model.get_submodule(name) for name in watch]
+        head = self.model.get_output_embeddings()
         with ExitStack() as hooks:
+            if self.chunks_logits:  # for a slice of the tokens, torch would copy a frozen head's weight once a row
+                hooks.enter_context(head.register_forward_pre_hook(lambda _, given: given[0].contiguous()))
             for module in (decoder, *watched):
                 hooks.enter_context(module.register_forward_hook(keep))
             result = self.model(**inputs)
 
-        head = self.model.get_output_embeddings()
         if not self.chunks_logits:
             hidden, rest = result.logits.flatten(0, 1)[real], Head(None, None, LogitTransform())
         elif isinstance(head, Projection):

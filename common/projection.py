@@ -6,6 +6,8 @@ Any of Qa, Qw, mask and B @ A may be absent. W is [N, K], or [experts, N, K]. A 
 adapter is added after the product instead (QLoRA).
 """
 
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
@@ -15,10 +17,11 @@ from .compiling import run_fused
 from .formats import Spec
 from .packing import from_fields, packed_width, unpack
 from .plan import Plan
-from .products import CPU_LACKS_BF16, linear
+from .products import CPU_LACKS_BF16, linear, widened
 from .quantizers import dequantize, learned_scale, per_weight, quantize_input, quantize_weight, weight_codes
 
 TRAINING_ONLY = ("log_scale", "log_input_scale", "lora_A", "lora_B")  # a finished stage folds these in
+_recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
 
 
 class Projection(nn.Module):
@@ -80,16 +83,24 @@ class Projection(nn.Module):
     def forward(self, x: Tensor, counts: list[int] | None = None) -> Tensor:
         """For experts, `x` is sorted by expert and `counts` says how many of its rows each one gets."""
         is_derived = self.spec or self.mask is not None or self.lora_A is not None or (CPU_LACKS_BF16 and x.is_cpu)
-        if torch.is_grad_enabled() and self.recomputes and (is_derived or self.input_spec):
-            # Autograd would keep a derived weight for backward, and with it the whole model on every rank.
-            return checkpoint(self._forward, x, counts, use_reentrant=False, preserve_rng_state=False)
-        return self._forward(x, counts)
+        if not (torch.is_grad_enabled() and self.recomputes and (is_derived or self.input_spec)):
+            return self._forward(x, counts)
+        # Autograd would keep a derived weight for backward, and with it the whole model on every rank.
+        if torch.compiler.is_compiling() and self.wrapped is None:  # the compiler would also repeat the product
+            return self._multiply(x, counts, *_recomputed(self._factors, x))
+        return _recomputed(self._forward, x, counts)  # this stops once it has the factors again
 
     def _forward(self, x: Tensor, counts: list[int] | None) -> Tensor:
-        if self.wrapped is not None:
-            lent = {"weight": self.served_weight()} | ({} if self.bias is None else {"bias": self.bias})
-            return torch.func.functional_call(self.wrapped, lent, (self.served_input(x),))
-        y = _linear(self.served_input(x), self.served_weight(), self.bias, counts)
+        if self.wrapped is None:
+            return self._multiply(x, counts, self.served_input(x), self.served_weight())
+        lent = {"weight": self.served_weight()} | ({} if self.bias is None else {"bias": self.bias})
+        return torch.func.functional_call(self.wrapped, lent, (self.served_input(x),))
+
+    def _factors(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return widened(self.served_input(x)), widened(self.served_weight())
+
+    def _multiply(self, x: Tensor, counts: list[int] | None, served_x: Tensor, weight: Tensor) -> Tensor:
+        y = _linear(served_x, weight, self.bias, counts).to(x.dtype)
         if self.adapter_apart and self.lora_A is not None and self.lora_B is not None:
             y = y + _linear(_linear(x, self.lora_A, None, counts), self.lora_B, None, counts) * self.lora_scaling
         return y
