@@ -79,7 +79,7 @@ class RunFlags:
     do_eval: bool = flag(True, "measure loss, perplexity and KL from the original")
     per_device_eval_batch_size: int = flag(4, "rows that a rank evaluates at once", at_least=1)
     seed: int = flag(42, "for the order of rows, the model's own text, adapters and dropout", at_least=0)
-    torch_compile: bool = flag(True, "compile quantizers and loss; whole blocks too if given, or from 200 steps on")
+    torch_compile: bool = flag(True, "compile quantizers and loss; whole blocks too if given, or in a long run")
     full_determinism: bool = flag(False, "make GPU runs repeat bit for bit, at some cost in speed")
     shard_size: int = flag(0, "ranks per copy of the model; 0 is all of them", at_least=0)
     cpu_offload: bool = flag(False, "keep weights, gradients and optimizer state in host memory")
@@ -94,7 +94,9 @@ class TrainingFlags:
     num_train_epochs: float = flag(1.0, "passes over the data", at_least=0)
     learning_rate: float = flag(1e-5, "peak rate; with --lora the default is 3e-4", at_least=0)
     scale_learning_rate: float = flag(
-        5e-4, "peak rate of the scales' logarithms, 2e-3 when distilling integer weights; 0 freezes them", at_least=0
+        5e-4,
+        "peak rate of the scales' logarithms, up to 2e-3 when distilling integer weights; 0 freezes them",
+        at_least=0,
     )
     lr_scheduler_type: str = flag(
         "linear",

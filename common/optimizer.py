@@ -14,6 +14,7 @@ from .process import device
 from .sharding import local
 
 _SCALE_RAMP_STEPS = 6
+_KL_FOR_THE_WHOLE_SCALE_RATE = 0.1
 
 
 def make_optimizer(tensors: dict[str, Tensor], flags: TrainingFlags) -> torch.optim.Optimizer:
@@ -43,6 +44,11 @@ def rate_tables(optimizer: torch.optim.Optimizer, flags: TrainingFlags, steps: i
     *others, scales = (group["lr"] * factors for group in optimizer.param_groups)
     # Adam's first steps move every number by the whole rate, however noisy its gradient. That upsets an attention sink.
     return [*others, scales * np.minimum(np.arange(1, steps + 1) / _SCALE_RAMP_STEPS, 1) if ramp else scales]
+
+
+def slow_down_scales(optimizer: torch.optim.Optimizer, kl: float) -> None:
+    """For this step. Adam's noise does not shrink with the error that is left, and would undo a good calibration."""
+    optimizer.param_groups[-1]["lr"] *= min(abs(kl) / _KL_FOR_THE_WHOLE_SCALE_RATE, 1)
 
 
 def gradients(optimizer: torch.optim.Optimizer) -> list[Tensor]:

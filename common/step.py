@@ -16,8 +16,8 @@ from .errors import UserError
 from .evaluation import perplexity
 from .gradual_pruning import update_masks
 from .language_model import LanguageModel
-from .optimizer import gradient_norm, gradients, make_optimizer, rate_tables
-from .process import device, rank, warn
+from .optimizer import gradient_norm, gradients, make_optimizer, rate_tables, slow_down_scales
+from .process import device, rank, warn, world_size
 from .run import Run
 from .sharding import device_mesh
 from .steady_codes import RidingScales
@@ -27,6 +27,7 @@ from .steady_codes import RidingScales
 Loss = Callable[[Batch], dict[str, Tensor]]
 _BAD_STEPS_IN_A_ROW = 5
 _STEPS_THAT_REPAY_COMPILING = 200
+_WORK_THAT_REPAYS_COMPILING = 5e12  # on a CPU: parameters times one rank's tokens
 
 
 class Stepper:
@@ -47,6 +48,8 @@ class Stepper:
         if math.isfinite(values["loss"] + values["grad_norm"]):
             if 0 < run.flags.max_grad_norm < values["grad_norm"]:
                 torch._foreach_mul_(gradients(optimizer), run.flags.max_grad_norm / values["grad_norm"])
+            if run.settings["ramps_scales"]:
+                slow_down_scales(optimizer, values["loss"])
             with self.scales.carrying_weights():
                 optimizer.step()
             progress.updates, progress.bad_steps = progress.updates + 1, 0
@@ -78,10 +81,17 @@ class Stepper:
 def _blocks_to_compile(run: Run, model: LanguageModel) -> list[nn.Module]:
     """Experts' shapes change with every batch, and a hook inside a block would be compiled anew for each."""
     stack, blocks = find_blocks(model.model)
-    pays = "torch_compile" in run.flags.given or run.steps >= _STEPS_THAT_REPAY_COMPILING
+    pays = "torch_compile" in run.flags.given or _repays_compiling(run, model)
     is_watched_inside = any(name.rpartition(".")[0] != stack for name in run.watched)
     has_experts = any("expert" in name for name in model.tensors)
     return list(blocks) if pays and not (is_watched_inside or has_experts) else []
+
+
+def _repays_compiling(run: Run, model: LanguageModel) -> bool:
+    """A GPU's steps are so short that only their number counts. For a stream, the work is underestimated."""
+    tokens = int(run.data.train.lengths.sum()) * run.steps / run.steps_per_epoch / world_size()
+    work = tokens * sum(tensor.numel() for tensor in model.tensors.values()) if device().type == "cpu" else 0
+    return run.steps >= _STEPS_THAT_REPAY_COMPILING or work >= _WORK_THAT_REPAYS_COMPILING
 
 
 def _skip(run: Run, progress: Progress, values: dict[str, float]) -> None:

@@ -92,3 +92,12 @@ def test_a_run_begun_under_other_defaults_goes_on_with_them(llama, text, tmp_pat
     (tmp_path / "old/run.json").write_text(json.dumps(settings))
     assert "Resuming" in stage("qad", llama, text, tmp_path / "old", *flags).stdout
     assert not differing(tmp_path / "whole", tmp_path / "old")
+
+
+def test_the_default_rate_does_not_undo_a_calibration_that_lost_little(llama, much_text, tmp_path):
+    stage("calibrate", llama, much_text, tmp_path / "start", "--quant_cfg", "INT8_W")
+    flags = ("--learning_rate", 0, "--max_steps", 12, "--eval_size", 16, "--lr_scheduler_type", "constant")
+    stage("qad", tmp_path / "start", much_text, tmp_path / "default", *flags)
+    stage("qad", tmp_path / "start", much_text, tmp_path / "given", *flags, "--scale_learning_rate", 2e-3)
+    default, given = metrics(tmp_path / "default"), metrics(tmp_path / "given")
+    assert default["final"]["kl"] < 1.05 * default["start"]["kl"] < given["final"]["kl"]
