@@ -1,5 +1,6 @@
 """torch.compile with eager's exact codes, for the functions that touch every weight or logit, and for blocks."""
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
@@ -42,6 +43,7 @@ def _double(x: torch.Tensor) -> torch.Tensor:
 @cache
 def _compile(function: Callable, dynamic: bool | None = False) -> Callable:
     torch._dynamo.config.recompile_limit = 64  # one kernel per format and width
+    warnings.filterwarnings("ignore", "bf16 and fp16 are mixed")  # on purpose: a scale must be exact in both
     return torch.compile(function, dynamic=dynamic, options=_OPTIONS)
 
 

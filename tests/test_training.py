@@ -224,7 +224,8 @@ def test_compiled_blocks_take_the_steps_that_eager_ones_take(llama, scored, tmp_
     flags = ("--quant_cfg", "INT4_W_INT8_A", "--calib_algorithm", "max", "--max_steps", 3, "--do_eval", "false")
     flags += ("--per_device_train_batch_size", 16, "--gradient_checkpointing", "--block_loss_weight", 1)
     stage("qad", llama, scored, tmp_path / "eager", *flags, ranks=2)
-    stage("qad", llama, scored, tmp_path / "compiled", *flags, "--torch_compile", ranks=2)
+    result = stage("qad", llama, scored, tmp_path / "compiled", *flags, "--torch_compile", ranks=2)
+    assert "UserWarning" not in result.stderr
     for key in ("loss", "block_loss", "grad_norm"):
         eager, compiled = ([line[key] for line in log(tmp_path / name)] for name in ("eager", "compiled"))
         assert compiled == pytest.approx(eager, rel=0.05)
