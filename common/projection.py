@@ -134,7 +134,7 @@ def merged_weight(
     """mask * (W + B @ A), in W's dtype."""
     if lora_A is not None and lora_B is not None:
         weight = (weight + (lora_B.float() * scaling) @ lora_A.float()).to(weight.dtype)
-    return weight if mask is None else torch.where(mask.view(torch.bool), weight, 0)
+    return weight if mask is None else torch.where(mask != 0, weight, 0)
 
 
 def stored_codes(
