@@ -8,6 +8,7 @@ The result can be exported as it is, or be the --model_name_or_path of qat.py, q
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import common
 
@@ -17,16 +18,13 @@ class Flags(common.PruningFlags, common.RunFlags, common.QuantizationFlags, comm
     pass
 
 
-def main() -> None:
-    flags = common.parse_flags(Flags)
-    run = common.open_run(flags)
-    if run is None:  # --dry_run, or already finished
-        return
-
-    common.calibrate(run)
-    model = common.load_model(run)
-    common.train(run, model)  # with no loss, this only evaluates
-    common.save(run, model)
+def main(**keywords: Any) -> None:
+    flags = common.parse_flags(Flags, **keywords)
+    if run := common.open_run(flags):  # None after --dry_run, or when already finished
+        common.calibrate(run)
+        model = common.load_model(run)
+        common.train(run, model)  # with no loss, this only evaluates
+        common.save(run, model)
 
 
 if __name__ == "__main__":

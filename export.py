@@ -16,6 +16,7 @@ time, so one process on a CPU is enough for any model. docs/serving.md has the d
 import math
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import common
 from common import exports
@@ -61,8 +62,8 @@ def export(flags: Flags) -> None:
     common.say("\n    ".join(["Serve it with:", *writer.commands(served, flags.output_dir)]))
 
 
-def main() -> None:
-    flags = common.parse_flags(Flags)
+def main(**keywords: Any) -> None:
+    flags = common.parse_flags(Flags, **keywords)
     common.on_main(lambda: export(flags))
 
 

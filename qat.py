@@ -11,8 +11,7 @@ compressed. To keep it as close as possible to what it was, use qad.py.
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import common
 
@@ -26,21 +25,33 @@ class Flags(common.StageFlags):
 
 
 def loss(model: common.LanguageModel, batch: common.Batch) -> dict[str, Tensor]:
-    """This batch's share of the step's loss. The loop adds up the shares, and logs any other entry as well."""
+    """This batch's share of the step's loss. The shares are added up, and any other entry is logged as well."""
     output = model(batch)
     return {"loss": common.label_loss(output, batch) + output.router_loss}
 
 
-def main() -> None:
-    flags = common.parse_flags(Flags)
-    run = common.open_run(flags)
-    if run is None:  # --dry_run, or already finished
-        return
+def train(run: common.Run) -> None:
+    from torch.optim import AdamW
 
     common.calibrate(run)
-    model = common.load_model(run)
-    common.train(run, model, partial(loss, model))
+    flags, model = run.flags, common.load_model(run)
+    groups = common.parameter_groups(run, model)
+    optimizer = AdamW(groups, betas=(flags.adam_beta1, flags.adam_beta2), eps=flags.adam_epsilon, fused=True)
+    for step in common.steps(run, model, optimizer):  # resumes; evaluates, logs and saves between steps
+        for batch in step.batches:
+            terms = loss(model, batch)
+            terms["loss"].backward()
+            step.record(terms)
+        if step.clip_gradients():  # false on every rank if one was not finite
+            optimizer.step()
+        optimizer.zero_grad()
     common.save(run, model)
+
+
+def main(**keywords: Any) -> None:
+    flags = common.parse_flags(Flags, **keywords)
+    if run := common.open_run(flags):  # None after --dry_run, or when already finished
+        train(run)
 
 
 if __name__ == "__main__":

@@ -11,8 +11,7 @@ The masks are stored with the result, and every later stage keeps them.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import common
@@ -23,15 +22,14 @@ if TYPE_CHECKING:  # importing torch here would make --help wait for it
 
 @dataclass
 class Flags(common.SparseTrainingFlags, common.PruningFlags, common.DistillationFlags, common.StageFlags):
-    learning_rate: float = common.flag(1e-4, "peak rate; 5e-4 with a teacher, 3e-4 with --lora", at_least=0)
-
-
-def with_teacher_defaults(flags: Flags, recipe_distils: bool) -> Flags:
-    """A teacher's signal bears a higher rate than labels do, and the dense model's blocks match the student's."""
-    defaults: dict[str, Any] = {"learning_rate": 5e-4} if flags.teacher_model else {}
-    if flags.teacher_model == "self" and not recipe_distils:
-        defaults["block_loss_weight"] = 16.0
-    return replace(flags, **{name: value for name, value in defaults.items() if name not in flags.given})
+    # A teacher's signal bears a higher rate than labels do, and the dense model's blocks match the student's.
+    learning_rate: float = common.flag(1e-4, "peak rate", at_least=0, when={"lora": 3e-4, "teacher_model": 5e-4})
+    block_loss_weight: float = common.flag(
+        0.0,
+        "weight of the relative squared error of each block's output",
+        at_least=0,
+        when={"teacher_model=self": 16.0},
+    )
 
 
 def loss(
@@ -50,19 +48,29 @@ def loss(
     return terms | {"step_loss": terms["label_loss"], "distill_step_loss": distilled}
 
 
-def main() -> None:
-    asked = common.parse_flags(Flags)
-    for flags, recipe in common.recipe_stages(asked):
-        flags = with_teacher_defaults(flags, recipe.distill_modules is not None)
-        if run := common.open_run(flags, recipe):  # None after --dry_run, or when already finished
-            run_stage(run)
+def train(run: common.Run) -> None:
+    from torch.optim import AdamW
 
-
-def run_stage(run: common.Run) -> None:
     common.calibrate(run)
-    student, teacher = common.load_model(run), common.load_teacher(run)
-    common.train(run, student, partial(loss, run, student, teacher), teacher)
+    flags, student, teacher = run.flags, common.load_model(run), common.load_teacher(run)
+    groups = common.parameter_groups(run, student)
+    optimizer = AdamW(groups, betas=(flags.adam_beta1, flags.adam_beta2), eps=flags.adam_epsilon, fused=True)
+    for step in common.steps(run, student, optimizer, teacher):  # resumes; evaluates, logs and saves between steps
+        for batch in step.batches:
+            terms = loss(run, student, teacher, batch)
+            terms["loss"].backward()
+            step.record(terms)
+        if step.clip_gradients():  # false on every rank if one was not finite
+            optimizer.step()
+        optimizer.zero_grad()
     common.save(run, student)
+
+
+def main(**keywords: Any) -> None:
+    given = common.parse_flags(Flags, **keywords)
+    for flags, recipe in common.recipe_stages(given):
+        if run := common.open_run(flags, recipe):  # None after --dry_run, or when already finished
+            train(run)
 
 
 if __name__ == "__main__":

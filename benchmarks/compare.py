@@ -1,4 +1,4 @@
-"""Run nanoqat and its peers in turn on the same tokens, and write the tables of docs/benchmarks.md.
+"""Run nanoqat and its peers in turn on the same tokens, and write the tables of docs/results.md.
 
     python benchmarks/compare.py --peers_python peers/bin/python --dataset valid.txt --eval_dataset test.txt
     python benchmarks/compare.py ... 'speed/*' accuracy/autoround    # only these runs
@@ -73,14 +73,12 @@ def write_tokens(flags):
     """The very rows that nanoqat's scripts choose, for the peers and the scorer."""
     from transformers import AutoTokenizer
 
-    from common.batches import TrainingRows
-    from common.calibration_rows import chosen_rows
-    from common.data import prepare_data
-    from common.flags import AllFlags
+    from common.data.batches import TrainingRows, chosen_rows
+    from common.data.selection import DataSettings, prepare_data
 
     tokenizer = AutoTokenizer.from_pretrained(flags.model)
-    ours = AllFlags(dataset=[flags.dataset], eval_dataset=[flags.eval_dataset], model_max_length=flags.length)
-    data = prepare_data(ours, tokenizer, len(tokenizer), training=True, evaluating=True)
+    ours = DataSettings(dataset=[flags.dataset], eval_dataset=[flags.eval_dataset], model_max_length=flags.length)
+    data = prepare_data(ours, tokenizer, len(tokenizer))
     if len(data.eval) < flags.eval_size + TUNING_ROWS:
         sys.exit(f"{flags.eval_dataset} has {len(data.eval)} rows. Lower --eval_size to {TUNING_ROWS} fewer than that.")
 

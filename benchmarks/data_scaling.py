@@ -18,8 +18,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from transformers import AutoTokenizer
 
-from common.data import prepare_data
-from common.flags import StageFlags
+from common.data.selection import DataSettings, prepare_data
 
 
 def measure(sample: Path, megabytes: int, model: str) -> str:
@@ -29,11 +28,11 @@ def measure(sample: Path, megabytes: int, model: str) -> str:
         with open(path, "wb") as file:
             while file.tell() < megabytes * 10**6:
                 file.writelines(line for line in lines if file.tell() < megabytes * 10**6)
-        flags = StageFlags(dataset=[str(path)], cache_dir=folder)
+        settings = DataSettings(dataset=[str(path)], cache_dir=folder)
         seconds, peak_before = [], peak_megabytes()
         for _ in ("empty cache", "filled cache"):
             start = time.process_time()
-            data = prepare_data(flags, tokenizer, len(tokenizer), training=True, evaluating=True)
+            data = prepare_data(settings, tokenizer, len(tokenizer))
             seconds.append(time.process_time() - start)
     return (
         f"{sample.name}, {megabytes} MB: {data.train.lengths.sum():,} tokens in {seconds[0]:.1f} CPU seconds "

@@ -17,14 +17,15 @@ from pathlib import Path
 import torch
 
 import common
-from common.batches import evaluation_batches
-from common.compiling import set_compiling
-from common.data import prepare_data
-from common.flags import AllFlags
-from common.language_model import Head
-from common.loading import load_frozen
-from common.losses import sum_over_tokens
-from common.stored import open_stored
+from common.data.batches import evaluation_batches
+from common.data.selection import DataSettings, prepare_data
+from common.model.language_model import Head
+from common.model.losses import sum_over_tokens
+from common.stage.flags import Settings
+from common.stage.models import load_frozen
+from common.storage.hub import Access
+from common.storage.model_folder import open_model
+from common.system.compiling import set_compiling
 
 ROOT = Path(__file__).resolve().parent.parent
 LENGTH, ROWS, GROUP = 512, 32, 64
@@ -67,13 +68,13 @@ def main():
     parser.add_argument("--steps", type=int, default=64)
     parser.add_argument("--folder", type=Path, default=Path("out/formats"))
     asked = parser.parse_args()
-    flags = AllFlags(eval_dataset=[asked.eval_dataset], eval_size=ROWS, model_max_length=LENGTH)
+    flags = Settings(eval_dataset=[asked.eval_dataset], eval_size=ROWS, model_max_length=LENGTH, do_train=False)
     set_compiling(True)
 
     @cache
     def targets():
-        stored = open_stored(asked.model, flags)
-        data = prepare_data(flags, stored.tokenizer, stored.config.vocab_size, training=False, evaluating=True)
+        stored = open_model(asked.model, Access())
+        data = prepare_data(flags.picked(DataSettings), stored.tokenizer, stored.config.vocab_size)
         original = load_frozen(stored, flags)
         pairs = [(batch, original(batch)) for batch in evaluation_batches(data.eval, LENGTH, 2)[1]]
         weight, bias = (None if t is None else t.clone() for t in (pairs[0][1].head.weight, pairs[0][1].head.bias))
@@ -82,7 +83,7 @@ def main():
     def kl(folder):
         file = folder.with_name(f"{folder.name}.kl.json")
         if not file.exists():
-            model = load_frozen(open_stored(str(folder), flags), flags)
+            model = load_frozen(open_model(str(folder), Access()), flags)
             sums = [sum_over_tokens(kl_sums, [0], b.labelled, b, model(b), out)[1].item() for b, out in targets()]
             file.write_text(json.dumps(sum(sums) / sum(len(batch.labelled) for batch, _ in targets())))
         return json.loads(file.read_text())
@@ -90,7 +91,7 @@ def main():
     print("| `--quant_cfg` | Bits per weight | Rounded | Calibrated | Distilled |\n|---|---|---|---|---|")
     for scheme in asked.schemes:
         figures = [f"{kl(folder):#.3g}" for folder in make_stages(asked, scheme)]
-        stored = open_stored(str(asked.folder / scheme / "rounded"), flags)
+        stored = open_model(str(asked.folder / scheme / "rounded"), Access())
         shapes = [(stored.sites[name].shape, spec) for name, spec in stored.plan.weights.items()]
         bits = sum(math.prod(shape) * spec.bits_per_weight(shape) for shape, spec in shapes)
         bits /= sum(math.prod(shape) for shape, _ in shapes)

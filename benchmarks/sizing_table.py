@@ -6,11 +6,12 @@ python -m benchmarks.sizing_table
 import torch
 from transformers import AutoConfig
 
-from common.architecture import empty_model, find_sites
-from common.flags import AllFlags
-from common.formats import Spec
-from common.plan import Adapter, Plan
-from common.sizing import estimate
+from common.model.architecture import find_sites
+from common.quant.formats import Spec
+from common.quant.plan import Adapter, Plan
+from common.stage.flags import Settings
+from common.stage.sizing import estimate
+from common.storage.hub import Access, empty_model
 
 SHAPE = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 LLAMA = {"model_type": "llama", "vocab_size": 128256}
@@ -33,15 +34,15 @@ MODES = {  # trains, has a teacher, has an adapter, is packed
 def main() -> None:
     print(f"| Model | Ranks | {' | '.join(MODES)} | Checkpoint |\n" + "|---" * (len(MODES) + 3) + "|")
     for name, (settings, shape, ranks) in MODELS.items():
-        config = AutoConfig.for_model(**settings, **dict(zip(SHAPE, shape, strict=True)))
-        model = empty_model(config, torch.bfloat16, AllFlags())
+        config = AutoConfig.for_model(**settings, **dict(zip(SHAPE, shape, strict=True)), dtype=torch.bfloat16)
+        model = empty_model(config, Access())
         sites = find_sites(model)
         weights = {layer: Spec("INT4", "group", 128) for layer, site in sites.items() if site.role == "projection"}
         needs = []
         for trains, distils, adapts, packed in MODES.values():
             plan = Plan(weights=weights, packed=packed, adapter=Adapter(8, 16, list(weights)) if adapts else None)
-            flags = AllFlags(do_train=trains, gradient_checkpointing=True)
-            needs.append(estimate(model, sites, plan, flags, ranks, 4 * 2048, model if distils else None, "cuda"))
+            flags = Settings(do_train=trains, gradient_checkpointing=True)
+            needs.append(estimate(model, plan, flags, ranks, 4 * 2048, model if distils else None, "cuda", True))
         cells = " | ".join(f"{each.memory / 1e9:.0f}" for each in needs)
         print(f"| {name} | {ranks} | {cells} | {needs[1].checkpoint / 1e9:.0f} |")
 

@@ -1,33 +1,28 @@
 """What the scripts use. These names are a promise: programs that use them keep working in later releases."""
 
+import os
 import sys
 from collections.abc import Callable
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from .command_line import parse_flags
-from .errors import UserError
-from .flags import (
-    DataFlags,
-    DistillationFlags,
-    ModelFlags,
-    PruningFlags,
-    QuantizationFlags,
-    RunFlags,
-    SparseTrainingFlags,
-    StageFlags,
-    flag,
-)
+from .stage.command_line import parse_flags
+from .stage.flags import *  # noqa: F403
+from .system.errors import UserError
 
 if TYPE_CHECKING:
     from ._with_torch import *  # noqa: F403
+
+# Huge pages fault far less often. torch reads this when it makes its first tensor, which importing transformers does.
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 __all__ = [
     *("parse_flags", "flag", "UserError", "launch", "on_main", "say", "warn"),
     *("ModelFlags", "DataFlags", "QuantizationFlags", "RunFlags", "StageFlags"),
     *("DistillationFlags", "PruningFlags", "SparseTrainingFlags"),
     *("open_run", "recipe_stages", "Run", "calibrate", "load_model", "load_teacher", "train", "save", "open_served"),
-    *("Batch", "LanguageModel", "Output", "label_loss", "distillation_loss", "forward_kl"),
+    *("parameter_groups", "steps", "Step", "sample"),
+    *("Batch", "Document", "LanguageModel", "Output", "label_loss", "distillation_loss", "forward_kl"),
 ]
 
 
@@ -39,7 +34,7 @@ def __getattr__(name: str) -> Any:
 
 
 def launch(main: Callable[[], None]) -> None:
-    """Join the other ranks, run `main`, and exit."""
+    """Run `main` as a job: join the other ranks, stop on signals, and turn a failure into one message and an exit."""
     if {"-h", "--help"}.intersection(sys.argv[1:]):
         main()  # its parse_flags prints the help and exits
     import_module("._with_torch", __name__).run_on_this_rank(main)

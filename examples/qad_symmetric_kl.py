@@ -7,7 +7,7 @@ PYTHONPATH=path/to/the/clone torchrun --nproc_per_node 8 qad_symmetric_kl.py --q
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import common
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:  # importing torch here would make --help wait for it
 @dataclass
 class Flags(common.DistillationFlags, common.StageFlags):
     teacher_model: str = common.flag("self", "the model to imitate; self is the one that the chain started from")
-    learning_rate: float = common.flag(3e-5, "peak rate; with --lora the default is 3e-4", at_least=0)
+    learning_rate: float = common.flag(3e-5, "peak rate", at_least=0, when={"lora": 3e-4})
 
 
 def divergence(student_logits: Tensor, teacher_logits: Tensor) -> Tensor:
@@ -27,23 +27,34 @@ def divergence(student_logits: Tensor, teacher_logits: Tensor) -> Tensor:
     return ((teacher.exp() - student.exp()) * (teacher - student)).sum(-1) / 2
 
 
-def main() -> None:
-    flags = common.parse_flags(Flags)
-    run = common.open_run(flags)
-    if run is None:  # --dry_run, or already finished
-        return
+def loss(run: common.Run, student: common.LanguageModel, teacher: Any, batch: common.Batch) -> dict[str, Tensor]:
+    """This batch's share of the step's loss. Both models give hidden states; logits are made a chunk at a time."""
+    target = teacher(batch, run.watched)
+    return common.distillation_loss(student(batch, run.watched), target, batch, run.flags, divergence)
+
+
+def train(run: common.Run) -> None:
+    from torch.optim import AdamW
 
     common.calibrate(run)  # before the teacher takes any memory
-    student, teacher = common.load_model(run), common.load_teacher(run)
-
-    def loss(batch: common.Batch) -> dict[str, Tensor]:
-        """This batch's share of the step's loss. Both models give hidden states; logits are made a chunk at a time."""
-        assert teacher
-        target = teacher(batch, run.watched)
-        return common.distillation_loss(student(batch, run.watched), target, batch, flags, divergence)
-
-    common.train(run, student, loss, teacher)
+    flags, student, teacher = run.flags, common.load_model(run), common.load_teacher(run)
+    groups = common.parameter_groups(run, student)
+    optimizer = AdamW(groups, betas=(flags.adam_beta1, flags.adam_beta2), eps=flags.adam_epsilon, fused=True)
+    for step in common.steps(run, student, optimizer, teacher):  # resumes; evaluates, logs and saves between steps
+        for batch in step.batches:
+            terms = loss(run, student, teacher, batch)
+            terms["loss"].backward()
+            step.record(terms)
+        if step.clip_gradients():  # false on every rank if one was not finite
+            optimizer.step()
+        optimizer.zero_grad()
     common.save(run, student)
+
+
+def main(**keywords: Any) -> None:
+    flags = common.parse_flags(Flags, **keywords)
+    if run := common.open_run(flags):  # None after --dry_run, or when already finished
+        train(run)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Short ways to run a stage on a tiny model, and to look at what it wrote."""
 
 import torch
-from running import Job, run
+from running import ROOT, Job, run
 from safetensors.torch import load_file
 
 QUICK = ("--torch_compile", "false", "--model_max_length", 64, "--calib_size", 16, "--logging_steps", 1)
@@ -18,6 +18,22 @@ def stage(script, model, data, out, *flags, **options):
 
 def start(script, model, data, out, *flags, **options):
     return Job(f"{script}.py", *arguments(model, data, out, *flags), **options)
+
+
+def copy_of(script, folder, *changes):
+    """A stock script in another folder, as mine.py, with each (old, new) pair of texts replaced."""
+    source = (ROOT / script).read_text()
+    for old, new in changes:
+        assert source.count(old) == 1, old
+        source = source.replace(old, new)
+    (folder / "mine.py").write_text(source)
+    return folder / "mine.py"
+
+
+def keywords(model, data, out, **more):
+    """What `arguments` gives, for a call from Python."""
+    quick = {"torch_compile": False, "model_max_length": 64, "calib_size": 16, "logging_steps": 1}
+    return {"model_name_or_path": model, "dataset": [data] if data else [], "output_dir": out} | quick | more
 
 
 def export(model, out, *flags):

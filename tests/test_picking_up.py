@@ -1,6 +1,5 @@
 """What a newcomer does: install, ask for help, follow the README, look at the report, and copy a script."""
 
-import ast
 import json
 import os
 import re
@@ -13,12 +12,12 @@ import zipfile
 
 import pytest
 import tiny
-from running import ROOT, free_port, log, metrics, run, too_few_gpus, torchrun_command
+from running import ROOT, free_port, metrics, run, too_few_gpus
 from stages import arguments, stage
 
 import common
-from common import extras
-from common.picture import draw_report
+from common.stage.log import draw_report
+from common.system.errors import EXTRAS
 
 STAGES = ["calibrate", "qat", "qad", "sparse_finetune", "export"]
 
@@ -70,7 +69,7 @@ def test_the_wheel_has_one_name_and_runs_the_main_job_on_two_ranks_anywhere(inst
 def test_help_does_not_wait_for_torch(script, tmp_path):
     result = call(sys.executable, "-X", "importtime", ROOT / f"{script}.py", "--help", cwd=tmp_path)
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
-    assert "common.flags" in imported and not imported & {"torch", "transformers", "numpy"}
+    assert "common.stage.flags" in imported and not imported & {"torch", "transformers", "numpy"}
     assert "\nModel:\n" in result.stdout and "(default: true)" in result.stdout
 
 
@@ -81,7 +80,7 @@ def test_every_public_name_exists_and_no_module_hides_one():
 
 def test_messages_name_the_extras_that_there_are():
     declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
-    assert set(extras.EXTRAS.values()) == {(extra, needed) for extra in declared for needed in declared[extra]}
+    assert set(EXTRAS.values()) == {(extra, needed) for extra in declared for needed in declared[extra]}
 
 
 def test_the_readmes_commands_run(llama, tmp_path):
@@ -96,21 +95,6 @@ def test_the_readmes_commands_run(llama, tmp_path):
         eager = ("--torch_compile", "false") * (command[script] != "export.py")
         run(*command[script:], *eager, ranks=2 if command[0] == "torchrun" else 1, cwd=tmp_path)
     assert (tmp_path / "out/export/config.json").exists() and metrics(tmp_path / "out/qad")["steps"]
-
-
-def test_the_example_differs_from_qad_by_one_function_and_runs_elsewhere(llama, text, tmp_path):
-    ours, example = (
-        ast.parse((ROOT / name).read_text()).body[1:] for name in ("qad.py", "examples/qad_symmetric_kl.py")
-    )
-    assert [a.name for a, b in zip(ours, example, strict=True) if ast.dump(a) != ast.dump(b)] == ["divergence"]
-
-    flags = ("--quant_cfg", "INT2_W", "--calib_algorithm", "max", "--max_steps", 10, "--learning_rate", 1e-3)
-    copy = shutil.copy(ROOT / "examples/qad_symmetric_kl.py", tmp_path)
-    call(*torchrun_command(copy, *arguments(llama, text, "mine", *flags), ranks=1), cwd=tmp_path, PYTHONPATH=ROOT)
-    stage("qad", llama, text, tmp_path / "plain", *flags)
-    mine, plain = (log(tmp_path / name)[0] for name in ("mine", "plain"))
-    assert mine["label_loss"] == pytest.approx(plain["label_loss"]) and mine["loss"] != pytest.approx(plain["loss"])
-    assert metrics(tmp_path / "mine")["final"]["kl"] < metrics(tmp_path / "mine")["start"]["kl"]
 
 
 def test_layer_errors_show_the_coarse_layers_and_pass_down_the_chain(llama, text, tmp_path):

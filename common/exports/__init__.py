@@ -1,19 +1,18 @@
 """One file per format that engines serve. Each has the same three functions:
 
-check(served)             raises UserError if the format cannot hold the model; returns what to warn about
-write(served, folder)     writes one tensor at a time, then reads all back and compares with the stage's codes
-commands(served, folder)  how to serve the result, as lines of shell
+check(model)             raises UserError if the format cannot hold the model; returns what to warn about
+write(model, folder)     writes one tensor at a time, then reads all back and compares with the stage's codes
+commands(model, folder)  how to serve the result, as lines of shell
 """
 
 from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from ..extras import require
+from ..system.errors import require
 
 FORMATS = {"compressed-tensors": "compressed", "gguf": "gguf_model", "modelopt": "modelopt", "bf16": "plain"}
 _LIBRARIES = {"compressed-tensors": "compressed_tensors", "gguf": "gguf"}
-_HELPERS = {"check_destination": "folder", "weight_bytes": "folder", "whole_or_absent": "folder", "model_card": "card"}
 
 
 def format_module(name: str) -> ModuleType:
@@ -25,6 +24,6 @@ def format_module(name: str) -> ModuleType:
 
 def __getattr__(name: str) -> Any:
     """These need torch, and --help does not."""
-    if name not in _HELPERS:
+    if name not in ("check_destination", "whole_or_absent", "weight_bytes", "model_card"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f".{_HELPERS[name]}", __name__), name)
+    return getattr(import_module(".destination", __name__), name)

@@ -7,6 +7,8 @@ what transformers loads with, reads them back.
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -16,43 +18,39 @@ from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import QuantizationScheme
 from torch import Tensor
 
-from .. import engines
-from ..formats import BLOCK, Spec
-from ..packing import pack, to_fields
-from ..quantizers import per_weight
-from ..served import Coded, Served
-from . import plain, shared
+from ..quant.formats import BLOCK, Spec
+from ..quant.quantizers import pack, per_weight, to_fields
+from ..schemes import engines
+from . import plain
+from .advice import refuse_fused_experts, refuse_partial_kv, vllm_commands
+from .checked_writing import Parts, add_quantization_config, each_tensor, exponent_bytes, float_codes, write_checked
+from .coded_model import CodedMatrix, CodedModel
 
-FLOAT_LAYOUTS = {
-    "FP8": "float-quantized",
-    "NVFP4": "nvfp4-pack-quantized",
-    "MXFP4": "mxfp4-pack-quantized",
-    "MXFP8": "mxfp8-quantized",
-}
+FLOAT_LAYOUTS = {"FP8": "float", "NVFP4": "nvfp4-pack", "MXFP4": "mxfp4-pack", "MXFP8": "mxfp8"}
 
 
-def check(served: Served) -> list[str]:
-    shared.refuse_partial_kv(served, "compressed-tensors")
-    shared.refuse_fused_experts(served, "compressed-tensors")
+def check(model: CodedModel) -> list[str]:
+    refuse_partial_kv(model, "compressed-tensors")
+    refuse_fused_experts(model, "compressed-tensors")
     advice = "To run the trained weights in transformers, export with --format bf16."
-    return engines.warnings_for(served.layers) + [f"transformers {text}. {advice}" for text in misread(served)]
+    return engines.warnings_for(model.layers) + [f"transformers {text}. {advice}" for text in misread(model)]
 
 
-def misread(served: Served) -> Iterator[str]:
+def misread(model: CodedModel) -> Iterator[str]:
     """What transformers gets wrong about this model's packed form."""
-    layers = served.layers.values()
-    packed = {name: layer.kind for name, layer in served.layers.items() if layer.weight or layer.input}
+    layers = model.layers.values()
+    packed = {name: model.layers[name].kind for name in model.schemes}
     if odd := [name for name, kind in packed.items() if kind in ("conv1d", "router", "embedding")]:
         yield f"cannot load quantized layers that are not nn.Linear ({engines.name_some(odd)})"
-    elif served.kv and any(layer.kind == "conv1d" for layer in layers):
+    elif model.kv and any(layer.kind == "conv1d" for layer in layers):
         yield "leaves the KV cache of GPT-2's attention unquantized"
-    if packed and served.config.model_type in ("falcon", "gpt_bigcode"):
+    if packed and model.config.model_type in ("falcon", "gpt_bigcode"):
         yield "cannot load this family packed, since it initializes weights that packed layers do not have"
     specs = [spec for layer in layers for spec in (layer.weight, layer.input) if spec]
-    if served.dtype == torch.float32 and any(spec.grid.group_size for spec in specs):
+    if model.dtype == torch.float32 and any(spec.grid.is_microscaled for spec in specs):
         yield "runs NVFP4 and MX formats only in bfloat16, and this chain is float32"
     experts = {(layer.weight, layer.input) for layer in layers if layer.kind == "expert"}
-    if not experts or not shared.is_quantized(served):
+    if not experts or not model.is_quantized:
         return
     weight, inputs = next(iter(experts))
     if len(experts) > 1 or not weight:
@@ -65,42 +63,41 @@ def misread(served: Served) -> Iterator[str]:
         yield "leaves the inputs of experts unquantized, so its loss will differ from the stage's"
 
 
-def write(served: Served, folder: Path) -> None:
-    if not shared.is_quantized(served):
-        return plain.write(served, folder)
+def write(model: CodedModel, folder: Path) -> None:
+    if not model.is_quantized:
+        return plain.write(model, folder)
 
-    items = shared.with_kv_scales(served, lambda name, kv, scale: (f"{name}.{kv}_scale", scale.to(served.dtype)))
-
-    def decode(layer: str, parts: shared.Parts) -> Tensor:
-        scheme = QuantizationScheme(targets=[layer], **group(served.layers[layer].weight, served.layers[layer].input))
+    def decode(layer: str, parts: Parts) -> Tensor:
+        scheme = QuantizationScheme(targets=[layer], **group(model.layers[layer].weight, model.layers[layer].input))
         if "weight" in parts:
-            parts["weight"] = shared.on_disk(served, layer, parts["weight"])
-        if parts["weight_scale"].dtype == served.dtype:  # the product would be rounded to the scale's dtype
+            parts["weight"] = model.on_disk(layer, parts["weight"])
+        if parts["weight_scale"].dtype == model.dtype:  # the product would be rounded to the scale's dtype
             parts["weight_scale"] = parts["weight_scale"].float()
         return BaseCompressor.get_value_from_registry(scheme.format).decompress(parts, scheme)["weight"]
 
-    shared.write_checked(served, folder, items, lambda layer, coded: encode(served, layer, coded), decode)
-    shared.add_quantization_config(folder, quantization_config(served))
+    kv = [(f"{name}.{letter}_scale", scale.to(model.dtype)) for name, letter, scale in model.kv_scales()]
+    write_checked(model, folder, chain(each_tensor(model), kv), partial(encode, model), decode)
+    add_quantization_config(folder, quantization_config(model))
 
 
-def encode(served: Served, layer: str, coded: Coded) -> shared.Parts:
+def encode(model: CodedModel, layer: str, coded: CodedMatrix) -> Parts:
     spec, parts = coded.spec, {}
     if coded.input_spec and coded.input_scale is not None:
         if coded.input_spec.format == "NVFP4":
             parts["input_global_scale"] = 1 / coded.input_scale  # a divisor here
         else:
-            parts["input_scale"] = coded.input_scale.to(served.dtype)
+            parts["input_scale"] = coded.input_scale.to(model.dtype)
     if spec is None:
-        return parts | {"weight": shared.on_disk(served, layer, coded.codes.to(served.dtype))}
+        return parts | {"weight": model.on_disk(layer, coded.codes.to(model.dtype))}
 
     scale, zero_point = coded.scale, coded.zero_point
     if coded.global_scale is not None:
         parts["weight_scale"] = (scale / coded.global_scale).to(torch.float8_e4m3fn)
         parts["weight_global_scale"] = 1 / coded.global_scale.reshape(1)
     elif spec.grid.scale_type == "e8m0":
-        parts["weight_scale"] = shared.exponent_bytes(scale)
+        parts["weight_scale"] = exponent_bytes(scale)
     else:
-        parts["weight_scale"] = (scale.reshape(1) if spec.per == "tensor" else scale).to(served.dtype)
+        parts["weight_scale"] = (scale.reshape(1) if spec.per == "tensor" else scale).to(model.dtype)
 
     if layout(spec, coded.input_spec) == "pack-quantized":
         if zero_point is not None:
@@ -111,17 +108,17 @@ def encode(served: Served, layer: str, coded: Coded) -> shared.Parts:
         parts["weight_packed"] = pack(to_fields(coded.codes, spec, zero_point), spec.grid.bits)
         parts["weight_shape"] = torch.tensor(coded.codes.shape)
     elif spec.grid.bits == 4:
-        parts["weight_packed"] = shared.float_codes(coded, spec)
+        parts["weight_packed"] = float_codes(coded, spec)
     else:
-        codes = coded.codes.to(torch.int8) if spec.is_integer else shared.float_codes(coded, spec)
-        parts["weight"] = shared.on_disk(served, layer, codes)
+        codes = coded.codes.to(torch.int8) if spec.is_integer else float_codes(coded, spec)
+        parts["weight"] = model.on_disk(layer, codes)
     return parts
 
 
 def layout(weight: Spec | None, inputs: Spec | None) -> str:
     if weight is None:
         return "dense"
-    return FLOAT_LAYOUTS.get(weight.format, "int-quantized" if engines.is_w8a8(weight, inputs) else "pack-quantized")
+    return FLOAT_LAYOUTS.get(weight.format, "int" if engines.is_w8a8(weight, inputs) else "pack") + "-quantized"
 
 
 def arguments(spec: Spec | None, is_input: bool = False) -> dict[str, Any] | None:
@@ -141,25 +138,20 @@ def arguments(spec: Spec | None, is_input: bool = False) -> dict[str, Any] | Non
 
 
 def group(weight: Spec | None, inputs: Spec | None) -> dict[str, Any]:
-    return {
-        "format": layout(weight, inputs),
-        "weights": arguments(weight),
-        "input_activations": arguments(inputs, True),
-    }
+    arguments_of_both = {"weights": arguments(weight), "input_activations": arguments(inputs, True)}
+    return {"format": layout(weight, inputs), **arguments_of_both}
 
 
-def quantization_config(served: Served) -> dict[str, Any]:
+def quantization_config(model: CodedModel) -> dict[str, Any]:
     """The commonest scheme targets "Linear", as engines expect. Other schemes, and what is left alone, go by name."""
-    schemes = {
-        name: (layer.weight, layer.input) for name, layer in served.layers.items() if layer.weight or layer.input
-    }
+    schemes = model.schemes
     # transformers tells the experts' scheme from the others' only by a pattern that names them.
     kinds = ("linear", "conv1d", *(["expert"] if len(set(schemes.values())) == 1 else []))
-    by_class = {name: scheme for name, scheme in schemes.items() if served.layers[name].kind in kinds}
+    by_class = {name: scheme for name, scheme in schemes.items() if model.layers[name].kind in kinds}
     commonest = [scheme for scheme, _ in Counter(by_class.values()).most_common(1)]
     targets: dict[tuple[Spec | None, Spec | None], set[str]] = defaultdict(set)
     for name, scheme in sorted(schemes.items(), key=lambda item: item[1] in commonest):  # "Linear" is matched last
-        targets[scheme] |= {"Linear"} if by_class.get(name) in commonest else patterns(served, name)
+        targets[scheme] |= {"Linear"} if by_class.get(name) in commonest else patterns(model, name)
     groups = [{"targets": sorted(names), **group(*scheme)} for scheme, names in targets.items()]
     layouts = {entry["format"] for entry in groups} or {"dense"}
     return {
@@ -168,17 +160,17 @@ def quantization_config(served: Served) -> dict[str, Any]:
         "quantization_status": "compressed",
         "format": layouts.pop() if len(layouts) == 1 else "mixed-precision",
         "config_groups": {f"group_{index}": entry for index, entry in enumerate(groups)},
-        "ignore": sorted({pattern for name in shared.left_alone(served) for pattern in patterns(served, name)}),
-        "kv_cache_scheme": arguments(next(iter(served.kv.values()), None)),
+        "ignore": sorted({pattern for name in model.left_alone() for pattern in patterns(model, name)}),
+        "kv_cache_scheme": arguments(next(iter(model.kv.values()), None)),
     }
 
 
-def patterns(served: Served, layer: str) -> set[str]:
+def patterns(model: CodedModel, layer: str) -> set[str]:
     """vLLM matches a layer's name on disk, and transformers its name in memory, or a pattern for experts."""
-    if layer in served.layers and served.layers[layer].kind == "expert":
+    if layer in model.layers and model.layers[layer].kind == "expert":
         return {"re:" + re.sub(r"(?<=experts\\\.)\d+", lambda _: r"\d+", re.escape(layer)) + "$"}
-    return {layer, served.memory_names.get(layer, layer)}
+    return {layer, model.memory_names.get(layer, layer)}
 
 
-def commands(served: Served, folder: str) -> list[str]:
-    return shared.vllm_commands(served, folder, adapter_rank=served.plan.adapter.rank if served.plan.adapter else 0)
+def commands(model: CodedModel, folder: str) -> list[str]:
+    return vllm_commands(model, folder, adapter_rank=model.plan.adapter.rank if model.plan.adapter else 0)

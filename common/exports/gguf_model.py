@@ -18,12 +18,14 @@ from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from ..engines import name_some
-from ..errors import UserError
-from ..formats import Spec
-from ..packing import to_fields
-from ..served import Coded, Served
-from . import gguf_tokenizer, shared
+from ..quant.formats import Spec
+from ..quant.quantizers import to_fields
+from ..schemes.engines import name_some
+from ..system.errors import UserError
+from . import gguf_tokenizer
+from .advice import lost_rounding, refuse_adapter
+from .checked_writing import bytes_checksum, each_tensor, exponent_bytes, require_match, value_checksum
+from .coded_model import CodedMatrix, CodedModel
 
 ARCHITECTURES = {
     **dict.fromkeys(("llama", "mistral", "mixtral"), gguf.MODEL_ARCH.LLAMA),
@@ -55,15 +57,15 @@ def refuse(what: str, fix: str = "Use --format compressed-tensors.") -> UserErro
     return UserError(f"--format gguf cannot hold {what}. {fix}")
 
 
-def check(served: Served) -> list[str]:
-    shared.refuse_adapter(served, "gguf")
-    config = served.config
+def check(model: CodedModel) -> list[str]:
+    refuse_adapter(model, "gguf")
+    config = model.config
     if config.model_type not in ARCHITECTURES:
         raise refuse(f"a {config.model_type} model, only {', '.join(ARCHITECTURES)}")
     add_settings(gguf.GGUFWriter(None, "check"), config)
-    slots(served)
-    gguf_tokenizer.splitting_rule(gguf_tokenizer.describe(served.tokenizer))
-    warnings = shared.lost_rounding(served, "gguf")
+    slots(model)
+    gguf_tokenizer.splitting_rule(gguf_tokenizer.describe(model.tokenizer))
+    warnings = lost_rounding(model, "gguf")
     if (context := context_length(config)) < config.max_position_embeddings:
         warnings.append(f"llama.cpp has no sliding window for this family: the context is cut to {context} tokens.")
     return warnings
@@ -77,17 +79,17 @@ def block_type(name: str, spec: Spec, columns: int) -> Type:
     raise refuse(f"{spec} ({name}, {columns} wide)", fix)
 
 
-def slots(served: Served) -> dict[str, Slot]:
-    names = gguf.get_tensor_name_map(ARCHITECTURES[served.config.model_type], served.config.num_hidden_layers)
+def slots(model: CodedModel) -> dict[str, Slot]:
+    names = gguf.get_tensor_name_map(ARCHITECTURES[model.config.model_type], model.config.num_hidden_layers)
     found: dict[str, Slot] = {}
-    for name, shape in served.shapes.items():
+    for name, shape in model.shapes.items():
         if not (target := names.get_name(EXPERT.sub("", name), try_suffixes=(".weight", ".bias"))):
             raise refuse(f"the tensor {name}")
-        layer = served.layers.get(name.removesuffix(".weight"))
+        layer = model.layers.get(name.removesuffix(".weight"))
         if layer and layer.weight:
             stored = block_type(name, layer.weight, shape[-1])
         else:
-            matrix = layer and layer.kind != "router" and served.dtype == torch.bfloat16
+            matrix = layer and layer.kind != "router" and model.dtype == torch.bfloat16
             stored = Type.BF16 if matrix else Type.F32
         slot = found.setdefault(target, Slot(stored, shape, []))
         slot.sources.append(name)
@@ -193,7 +195,7 @@ def rearrange(config: Any, name: str, rows: Tensor) -> Tensor:
     return rows
 
 
-def blocks(coded: Coded, spec: Spec) -> Tensor:
+def blocks(coded: CodedMatrix, spec: Spec) -> Tensor:
     """The bytes of each row's blocks."""
     rows, columns = coded.codes.shape
     scale = coded.scale.expand(rows, -1).repeat_interleave((spec.group_size or columns) // 32, 1)[..., None]
@@ -202,18 +204,18 @@ def blocks(coded: Coded, spec: Spec) -> Tensor:
     else:
         halves = to_fields(coded.codes, spec).reshape(rows, -1, 2, 16)
         codes = halves[:, :, 0] | halves[:, :, 1] << 4
-    scale_bytes = scale.half().view(torch.uint8) if spec.is_integer else shared.exponent_bytes(scale)
+    scale_bytes = scale.half().view(torch.uint8) if spec.is_integer else exponent_bytes(scale)
     return torch.cat([scale_bytes, codes], dim=-1).flatten(1)
 
 
-def write_header(served: Served, path: Path, layout: dict[str, Slot]) -> None:
-    writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[ARCHITECTURES[served.config.model_type]])
-    writer.add_name(Path(served.record["original_model"]).name)
+def write_header(model: CodedModel, path: Path, layout: dict[str, Slot]) -> None:
+    writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[ARCHITECTURES[model.config.model_type]])
+    writer.add_name(Path(model.record["original_model"]).name)
     commonest = statistics.mode(slot.type for slot in layout.values() if len(slot.shape) > 1)
     writer.add_file_type(gguf.LlamaFileType[FILE_TYPES.get(commonest, f"MOSTLY_{commonest.name}")])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    add_settings(writer, served.config)
-    gguf_tokenizer.add_tokenizer(writer, served.tokenizer, layout["token_embd.weight"].shape[0])
+    add_settings(writer, model.config)
+    gguf_tokenizer.add_tokenizer(writer, model.tokenizer, layout["token_embd.weight"].shape[0])
     for name, slot in layout.items():
         shape = (len(slot.sources), *slot.shape) if EXPERT.search(slot.sources[0]) else slot.shape
         writer.add_tensor_info(name, shape, np.dtype("float32"), slot.bytes_per_source * len(slot.sources), slot.type)
@@ -223,12 +225,12 @@ def write_header(served: Served, path: Path, layout: dict[str, Slot]) -> None:
     writer.close()
 
 
-def write(served: Served, folder: Path) -> None:
+def write(model: CodedModel, folder: Path) -> None:
     """The header fixes where every tensor goes, so each is written as it comes, even one expert of many."""
-    path, layout, config = folder / "model.gguf", slots(served), served.config
+    path, layout, config = folder / "model.gguf", slots(model), model.config
     extra = {} if (divisors := rope_divisors(config)) is None else {"rope_freqs.weight": divisors}
     layout |= {name: Slot(Type.F32, tuple(tensor.shape), [name]) for name, tensor in extra.items()}
-    write_header(served, path, layout)
+    write_header(model, path, layout)
     places: dict[str, tuple[int, Slot]] = {}
     end = path.stat().st_size
     for slot in layout.values():
@@ -239,15 +241,15 @@ def write(served: Served, folder: Path) -> None:
     expected = {}
     with path.open("r+b") as file:
         file.truncate(end + -end % gguf.GGUF_DEFAULT_ALIGNMENT)
-        for name, item in chain(shared.each_tensor(served), extra.items()):
+        for name, item in chain(each_tensor(model), extra.items()):
             offset, slot = places[name]
-            if isinstance(item, Coded) and item.spec:
+            if isinstance(item, CodedMatrix) and item.spec:
                 data = rearrange(config, name, blocks(item, item.spec))
-                expected[name] = shared.value_checksum(rearrange(config, name, item.values()))
+                expected[name] = value_checksum(rearrange(config, name, item.values()))
             else:
-                data = item.codes if isinstance(item, Coded) else item
+                data = item.codes if isinstance(item, CodedMatrix) else item
                 data = rearrange(config, name, data.bfloat16() if slot.type == Type.BF16 else data.float())
-                expected[name] = shared.checksum(data)
+                expected[name] = bytes_checksum(data)
             file.seek(offset)
             file.write(data.contiguous().view(torch.uint8).numpy().data)
             del item, data
@@ -255,13 +257,11 @@ def write(served: Served, folder: Path) -> None:
     for name, (offset, slot) in places.items():
         data = torch.from_numpy(np.fromfile(path, np.uint8, slot.bytes_per_source, offset=offset))
         if slot.type in BLOCK_TYPES.values():
-            found = shared.value_checksum(
-                torch.from_numpy(gguf.dequantize(data.view(slot.shape[0], -1).numpy(), slot.type))
-            )
+            found = value_checksum(torch.from_numpy(gguf.dequantize(data.view(slot.shape[0], -1).numpy(), slot.type)))
         else:
-            found = shared.checksum(data)
-        shared.require_match(name, found == expected[name])
+            found = bytes_checksum(data)
+        require_match(name, found == expected[name])
 
 
-def commands(served: Served, folder: str) -> list[str]:
+def commands(model: CodedModel, folder: str) -> list[str]:
     return [shlex.join(["llama-server", "--model", f"{folder}/model.gguf"])]

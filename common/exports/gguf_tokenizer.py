@@ -6,7 +6,7 @@ from typing import Any
 
 from gguf import GGUFWriter, TokenType
 
-from ..errors import UserError
+from ..system.errors import UserError
 
 # llama.cpp does not read a tokenizer's splitting patterns. It has its own, by name, and any other gives other tokens.
 _ENDINGS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
@@ -38,18 +38,14 @@ def splitting_rule(description: dict[str, Any]) -> str | None:
             steps.append(step.get("pattern", {}).get("Regex", step["type"]))
     if model["type"] == "BPE" and changes <= {"NFC"} and tuple(steps) in SPLITTING_RULES:
         return SPLITTING_RULES[tuple(steps)]
-    raise UserError(
-        f"--format gguf cannot hold this tokenizer ({model['type']}, normalized by {sorted(changes)}, split by "
-        f"{steps}): llama.cpp would give other tokens. Use --format compressed-tensors."
-    )
+    kind = f"{model['type']}, normalized by {sorted(changes)}, split by {steps}"
+    raise UserError(f"--format gguf cannot hold this tokenizer ({kind}). Use --format compressed-tensors.")
 
 
 def describe(tokenizer: Any) -> dict[str, Any]:
     if not hasattr(tokenizer, "backend_tokenizer"):
-        raise UserError(
-            f"--format gguf needs a tokenizer.json, and {type(tokenizer).__name__} has none. "
-            "Use --format compressed-tensors."
-        )
+        fix = "Use --format compressed-tensors."
+        raise UserError(f"--format gguf needs a tokenizer.json, and {type(tokenizer).__name__} has none. {fix}")
     return json.loads(tokenizer.backend_tokenizer.to_str())
 
 

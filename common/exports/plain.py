@@ -5,28 +5,29 @@ from pathlib import Path
 
 from torch import Tensor
 
-from ..served import Coded, Served
-from . import shared
+from .advice import lost_rounding, vllm_commands
+from .checked_writing import each_tensor, write_checked
+from .coded_model import CodedMatrix, CodedModel
 
 
-def check(served: Served) -> list[str]:
-    return shared.lost_rounding(served, "bf16")
+def check(model: CodedModel) -> list[str]:
+    return lost_rounding(model, "bf16")
 
 
-def write(served: Served, folder: Path) -> None:
-    shared.write_checked(served, folder, weights(served))
+def write(model: CodedModel, folder: Path) -> None:
+    write_checked(model, folder, weights(model))
 
 
-def weights(served: Served) -> Iterator[tuple[str, Tensor]]:
-    for name, item in shared.each_tensor(served):
+def weights(model: CodedModel) -> Iterator[tuple[str, Tensor]]:
+    for name, item in each_tensor(model):
         layer = name.removesuffix(".weight")
-        if isinstance(item, Coded):
-            item = shared.on_disk(served, layer, item.values().to(served.dtype))
-        if served.has_adapter and (delta := served.adapter_delta(name)) is not None:
-            item = (item + shared.on_disk(served, layer, delta)).to(served.dtype)
+        if isinstance(item, CodedMatrix):
+            item = model.on_disk(layer, item.values().to(model.dtype))
+        if model.has_adapter and (delta := model.adapter_delta(name)) is not None:
+            item = (item + model.on_disk(layer, delta)).to(model.dtype)
         yield name, item
         del item
 
 
-def commands(served: Served, folder: str) -> list[str]:
-    return shared.vllm_commands(served, folder, packed=False)
+def commands(model: CodedModel, folder: str) -> list[str]:
+    return vllm_commands(model, folder, packed=False)

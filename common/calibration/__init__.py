@@ -1,0 +1,1 @@
+"""The block-by-block sweep, and what it does to a block."""

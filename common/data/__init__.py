@@ -1,0 +1,1 @@
+"""From files, rows and chat templates to batches."""

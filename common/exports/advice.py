@@ -1,0 +1,44 @@
+"""What several formats must refuse or warn about, and how vLLM serves them."""
+
+from ..schemes import engines
+from ..system.errors import UserError
+from .coded_model import CodedModel
+
+
+def refuse_fused_experts(model: CodedModel, format_name: str) -> None:
+    if fused := [name for name, layer in model.layers.items() if len(layer.shape) > 2 and layer.weight]:
+        why = f"this family stores them as one tensor ({engines.name_some(fused)})"
+        raise UserError(
+            f"--format {format_name} packs experts one by one, and {why}. Use --format bf16, or --ignore experts."
+        )
+
+
+def refuse_adapter(model: CodedModel, format_name: str) -> None:
+    if model.has_adapter:
+        fix = "Use --format compressed-tensors for the packed base with its adapter, or --format bf16 to merge them."
+        raise UserError(f"--format {format_name} cannot hold the adapter of a QLoRA stage. {fix}")
+
+
+def refuse_partial_kv(model: CodedModel, format_name: str) -> None:
+    keyed = [name.rpartition(".")[0] for name in model.layers if name.endswith(("k_proj", "qkv_proj", "c_attn"))]
+    if model.kv and (plain := [name for name in keyed if name not in model.kv]):
+        why = f"quantizes the KV cache of all layers or of none, and this stage leaves out {engines.name_some(plain)}"
+        raise UserError(
+            f"--format {format_name} {why}. Use --format bf16, or calibrate with one KV rule for all layers."
+        )
+
+
+def lost_rounding(model: CodedModel, format_name: str) -> list[str]:
+    """For the formats that hold only weights."""
+    lost = sorted({f"inputs ({layer.input})" for layer in model.layers.values() if layer.input})
+    lost += sorted({f"the KV cache ({spec})" for spec in model.kv.values()})
+    text = f"--format {format_name} keeps the trained weights, but not the rounding of {' or '.join(lost)}"
+    return [f"{text}, so its loss will differ from the stage's."] if lost else []
+
+
+def vllm_commands(model: CodedModel, folder: str, packed: bool = True, adapter_rank: int = 0) -> list[str]:
+    layers = model.layers if packed else {}
+    sizes = ", ".join(map(str, engines.tensor_parallel_sizes(layers, model.config)))
+    command = engines.vllm_command(folder, layers, adapter_rank)
+    remote_code = ["--trust-remote-code"] if getattr(model.config, "auto_map", None) else []
+    return [" ".join([command, *remote_code]), f"# --tensor-parallel-size can be {sizes}"]

@@ -1,0 +1,97 @@
+"""Write an export one tensor at a time, with codes as bytes, and read it all back."""
+
+import json
+import math
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..quant.formats import Spec
+from ..quant.quantizers import pack, to_fields
+from ..storage.tensor_files import TensorFiles, TensorWriter
+from ..system.errors import UserError
+from ..system.files import write_json
+from ..system.ranks import progress_bar, stop_alone_if_requested
+from .coded_model import CodedMatrix, CodedModel, Items
+
+Parts = dict[str, Tensor]  # the tensors that store one layer, by the last word of their names
+Encode = Callable[[str, CodedMatrix], Parts]
+Decode = Callable[[str, Parts], Tensor]
+
+
+def each_tensor(model: CodedModel) -> Items:
+    with progress_bar("Exporting", len(model.shapes)) as bar:
+        for item in model.items():
+            stop_alone_if_requested()
+            yield item
+            del item  # or two tensors would be alive while the next is read
+            bar.update()
+
+
+def bytes_checksum(tensor: Tensor) -> int:
+    return zlib.crc32(tensor.contiguous().reshape(-1).view(torch.uint8).numpy().data)
+
+
+def value_checksum(values: Tensor) -> int:
+    return bytes_checksum(values.float() + 0.0)  # -0.0 + 0.0 is 0.0, and formats differ in which zero they keep
+
+
+def require_match(name: str, matches: bool) -> None:
+    if not matches:
+        raise UserError(f"{name} reads back differently from the stage's, so nothing was exported. Check the disk.")
+
+
+def write_checked(
+    model: CodedModel, folder: Path, items: Items, encode: Encode | None = None, decode: Decode | None = None
+) -> None:
+    """Write a transformers folder. `decode` must turn what `encode` stored back into code x scale, exactly."""
+    checksums: dict[str, int] = {}
+    layers: dict[str, tuple[list[str], int]] = {}
+    bits = {f"{name}.weight": spec.grid.bits for name, (spec, _) in model.schemes.items() if spec and encode}
+    sizes = (math.prod(shape) * bits.get(name, 8 * model.dtype.itemsize) for name, shape in model.shapes.items())
+    writer = TensorWriter(folder, sum(sizes) // 8)
+
+    def write(name: str, item: Tensor | CodedMatrix) -> None:
+        if isinstance(item, Tensor):
+            checksums[name] = bytes_checksum(item)
+            return writer.add(name, item)
+        assert encode
+        parts = encode(layer := name.removesuffix(".weight"), item)
+        if item.spec:
+            layers[layer] = list(parts), value_checksum(item.values())
+        for word, part in parts.items():
+            write(f"{layer}.{word}", part)
+
+    model.save_config_and_tokenizer(folder)
+    for name, item in items:
+        write(name, item)
+        del item  # before the next one is read
+    writer.close()
+    files = TensorFiles(folder)
+    for name, expected in checksums.items():
+        require_match(name, bytes_checksum(files.read(name)) == expected)
+    for layer, (words, expected) in layers.items():
+        assert decode
+        stop_alone_if_requested()
+        values = decode(layer, {word: files.read(f"{layer}.{word}") for word in words})
+        require_match(layer, value_checksum(values) == expected)
+
+
+def add_quantization_config(folder: Path, value: dict[str, Any]) -> None:
+    path = folder / "config.json"
+    write_json(path, json.loads(path.read_text()) | {"quantization_config": value})
+
+
+def float_codes(coded: CodedMatrix, spec: Spec) -> Tensor:
+    """FP8 codes as torch's type; FP4 codes two to a byte, the even column in the low half."""
+    fields = to_fields(coded.codes, spec)
+    return fields.view(torch.float8_e4m3fn) if spec.grid.bits == 8 else pack(fields, 4).view(torch.uint8)
+
+
+def exponent_bytes(scale: Tensor) -> Tensor:
+    """An MX scale is a power of two, and is stored as the exponent field of its float32."""
+    return (scale.contiguous().view(torch.int32) >> 23).to(torch.uint8)

@@ -1,0 +1,1 @@
+"""The layer that every stage works on, the sharded model that is made of it, and its losses."""

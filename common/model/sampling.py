@@ -1,0 +1,89 @@
+"""Let a sharded model write, through its quantizers. The ranks go in step, so every rank must take part."""
+
+import math
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..system.compiling import compiled_blocks
+from ..system.device import device
+from ..system.ranks import sum_over_ranks
+from .language_model import LanguageModel
+
+_SMALL_MODEL_BYTES = 2 << 30
+_MEMORIES = ("cache", "past_key_values", "cache_params")  # models with code of their own use the older names
+
+
+@dataclass(frozen=True)
+class Sampling:
+    new_tokens: int
+    longest: int  # a prompt and its answer together
+    temperature: float = 1.0
+    stop: Container[int] = ()
+    vocabulary: int | None = None  # the tokenizer's; the head may be padded beyond it
+
+
+@torch.no_grad()
+def sample_tokens(
+    model: LanguageModel, prompts: Sequence[Any], how: Sampling, draw: Callable[[int], Any]
+) -> Iterator[list[list[int]]]:
+    """Yields the answers so far after every token. `draw(n)` gives n uniform numbers. A rank may have no prompts."""
+    answers: list[list[int]] = [[] for _ in prompts]
+    room = [min(how.new_tokens, how.longest - len(prompt)) for prompt in prompts]
+    width = max(map(len, prompts), default=1)
+    ids = torch.tensor([[0] * (width - len(prompt)) + list(prompt) for prompt in prompts] or [[0]], device=device())
+    padding = width - torch.tensor([len(prompt) for prompt in prompts], dtype=torch.int64, device=device())[:, None]
+    is_padded = bool(padding.any())
+    memory: dict[str, Any] = {}
+
+    def is_open(row: int) -> bool:
+        return len(answers[row]) < room[row] and not any(token in how.stop for token in answers[row][-1:])
+
+    with _ready_to_sample(model) as is_gathered:
+        while sum_over_ranks(len(open_rows := list(filter(is_open, range(len(prompts))))))[0]:
+            if open_rows:
+                new = slice(-1 if memory else 0, None)
+                inputs = memory | {"input_ids": ids[:, new], "use_cache": True}
+                inputs |= {"logits_to_keep": 1} if model.chunks_logits else {}
+                if is_padded:
+                    positions = torch.arange(ids.shape[1], device=device()) - padding
+                    inputs["attention_mask"] = (positions >= 0).long()
+                    if model.takes_positions:
+                        inputs["position_ids"] = positions[:, new].clamp(0, how.longest - 1)
+                    # A recurrent model takes the mask only with the prompt, and says so here.
+                    inputs = model.model.prepare_inputs_for_generation(is_first_iteration=not memory, **inputs)
+                result = model.own_forward(**inputs)
+                memory = {key: item for key, item in result.items() if key in _MEMORIES}
+                logits = result.logits[:, -1, : how.vocabulary].float() / max(how.temperature, 1e-9)
+                cumulative = logits.softmax(-1).cumsum(-1)
+                draws = torch.as_tensor(draw(len(ids)))[:, None].to(cumulative) * cumulative[:, -1:]
+                ids = torch.cat([ids, torch.searchsorted(cumulative, draws).clamp(max=logits.shape[-1] - 1)], dim=1)
+                for row, token in zip(open_rows, ids[open_rows, -1].tolist(), strict=True):
+                    answers[row].append(token)
+            elif not is_gathered:  # the others wait for this rank's shards
+                model.own_forward(input_ids=ids[:1, :1], use_cache=False)
+            yield answers
+
+
+@contextmanager
+def _ready_to_sample(model: LanguageModel) -> Iterator[bool]:
+    """Gathering and quantizing every weight for every token is slow, and a small model need not spare the memory."""
+    derived = [layer for layer in model.layers.values() if layer.derives_weight]
+    size = sum(tensor.nbytes for tensor in model.tensors.values()) + 4 * sum(math.prod(each.shape) for each in derived)
+    with ExitStack() as undo:
+        undo.enter_context(compiled_blocks([]))  # a growing cache would compile them anew
+        undo.callback(model.train, model.training)
+        undo.callback(model.release)
+        model.eval()
+        if size < _SMALL_MODEL_BYTES:
+            for unit in model.units:
+                unit.set_reshard_after_forward(False, recurse=False)
+                undo.callback(unit.set_reshard_after_forward, unit is not model, recurse=False)
+                unit.unshard()
+            for layer in derived:
+                layer.held_weight = layer.served_weight()
+                undo.callback(setattr, layer, "held_weight", None)
+        yield size < _SMALL_MODEL_BYTES

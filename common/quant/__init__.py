@@ -1,0 +1,1 @@
+"""Formats, rounding, packing, masks and solvers: tensors in, tensors out."""

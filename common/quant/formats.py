@@ -1,0 +1,174 @@
+"""Formats: the grid that a code lives on, the values that a scale can hold, and patterns of zeros.
+
+A quantized value is `code * scale`, where `code = round_to_grid(value / scale)`. Codes are kept as float32 numbers
+(-8.0, 1.5, 448.0) until they are packed. An asymmetric integer's zero point only slides its window of codes, so it is
+already subtracted from a code, and the product stays `code * scale`.
+
+All arithmetic here is a float32 division, a multiplication by a power of two, a comparison or a rounding, each of
+which IEEE 754 defines exactly. That is why codes are the same eager or compiled, on CPU or GPU.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Format(NamedTuple):
+    bits: int
+    lowest: float
+    highest: float
+    tightest: float  # the smallest scale worth trying, as a share of the one that clips nothing
+    group_size: int | None = None  # the usual one; None is a whole row
+    mantissa_bits: int | None = None  # None for integers
+    smallest_normal: float = 0.0
+    scale_type: str = "float"  # "float" is the chain's dtype; "e4m3" has a global scale; "e8m0" is a power of two
+
+    @property
+    def is_microscaled(self) -> bool:
+        """Its scales are a part of the format, and so is its group."""
+        return self.scale_type != "float"
+
+
+# A row here is all that a format needs: names, rule files, the scale search, packing and export follow from it.
+FORMATS = {
+    "INT2": Format(2, -2, 1, 0.2, 128),
+    "INT3": Format(3, -4, 3, 0.35, 128),
+    "INT4": Format(4, -8, 7, 0.55, 128),
+    "INT5": Format(5, -16, 15, 0.65, 128),
+    "INT6": Format(6, -32, 31, 0.75, 128),
+    "INT8": Format(8, -128, 127, 0.8),
+    "FP8": Format(8, -448, 448, 0.75, None, 3, 2.0**-6),
+    "NVFP4": Format(4, -6, 6, 0.75, 16, 1, 1.0, "e4m3"),
+    "MXFP4": Format(4, -6, 6, 0.5, 32, 1, 1.0, "e8m0"),
+    "MXFP8": Format(8, -448, 448, 0.5, 32, 3, 2.0**-6, "e8m0"),
+}
+E4M3 = FORMATS["FP8"]
+BLOCK = 128
+Shape = tuple[int, ...]  # a weight's is [..., N, K]
+SMALLEST_SCALE = 2.0**-24  # the smallest float16; an all-zero group gets it, so nothing divides by zero
+
+
+@dataclass(frozen=True)
+class Spec:
+    """How one tensor is quantized.
+
+    `per` says what shares a scale: "tensor", "channel" (a weight's row), "token" (an input's row), "group"
+    (`group_size` neighbours in a row) or "block" (128 x 128 of a weight). Inputs per tensor have a calibrated scale;
+    all other inputs find theirs as they pass.
+    """
+
+    format: str
+    per: str
+    group_size: int | None = None
+    symmetric: bool = True
+
+    @property
+    def grid(self) -> Format:
+        return FORMATS[self.format]
+
+    @property
+    def is_integer(self) -> bool:
+        return self.grid.mantissa_bits is None
+
+    @property
+    def scales_within_rows(self) -> bool:
+        """As a weight's, whether no scale spans two rows. Scales are then sharded as the rows are."""
+        return self.per in ("group", "channel")
+
+    @property
+    def is_calibrated_input(self) -> bool:
+        """As an input, whether it has a stored scale: its only one, or NVFP4's global one."""
+        return self.per == "tensor" or self.grid.scale_type == "e4m3"
+
+    def __str__(self) -> str:
+        unit = {"group": f"in groups of {self.group_size}", "block": f"in blocks of {BLOCK} x {BLOCK}"}
+        return f"{'' if self.symmetric else 'asymmetric '}{self.format} {unit.get(self.per, f'per {self.per}')}"
+
+    def scale_shape(self, shape: Shape) -> Shape:
+        """The shape of the scales of a weight [..., N, K]."""
+        *experts, rows, columns = shape
+        if self.per == "block":
+            return (*experts, -(-rows // BLOCK), -(-columns // BLOCK))
+        return (*experts, 1 if self.per == "tensor" else rows, columns // (self.group_size or columns))
+
+    def bits_per_weight(self, shape: Shape) -> float:
+        """Codes, scales and zero points, as they are served in bfloat16."""
+        per_scale = (16 if self.grid.scale_type == "float" else 8) + (0 if self.symmetric else self.grid.bits)
+        return self.grid.bits + per_scale * torch.Size(self.scale_shape(shape)).numel() / torch.Size(shape).numel()
+
+
+@dataclass(frozen=True)
+class Sparsity:
+    fraction: float  # of zeros
+    run: int | None = None  # the M of N:M
+
+    def __str__(self) -> str:
+        pattern = f"{round((1 - self.fraction) * self.run)}:{self.run}" if self.run else "unstructured"
+        return f"{self.fraction:.1%} zeros, {pattern}"
+
+
+def power_of_two_below(x: Tensor) -> Tensor:
+    """The largest power of two that is at most |x|: the float with its sign and mantissa cleared."""
+    return (x.view(torch.int32) & 0x7F800000).view(torch.float32)
+
+
+def power_of_two_above(x: Tensor) -> Tensor:
+    """The smallest power of two that is at least x, for x > 0."""
+    below = power_of_two_below(x)
+    return torch.where(below < x, below * 2, below)
+
+
+def divide(x: Tensor, divisor: float) -> Tensor:
+    # CUDA turns a division by a Python number into a multiplication by its reciprocal, which rounds differently.
+    return (x.double() / divisor).float()
+
+
+def round_to_grid(x: Tensor, grid: Format, zero_point: Tensor | None = None) -> Tensor:
+    """The nearest code to each float32 `x`, with ties to even, saturating at the ends of the grid."""
+    if zero_point is not None:
+        return (x.round() + zero_point).clamp(grid.lowest, grid.highest) - zero_point
+    x = x.clamp(grid.lowest, grid.highest)
+    if grid.mantissa_bits is None:
+        return x.round()
+    spacing = cell_width(x, grid)
+    return (x / spacing).round() * spacing
+
+
+def cell_width(x: Tensor, grid: Format) -> Tensor:
+    """The distance between a float grid's codes around each float32 `x`."""
+    assert grid.mantissa_bits is not None
+    return power_of_two_below(x).clamp(min=grid.smallest_normal) * 2.0**-grid.mantissa_bits
+
+
+def round_scale(scale: Tensor, spec: Spec, dtype: torch.dtype, global_scale: Tensor | None = None) -> Tensor:
+    """The nearest positive scale that engines can hold, in float32. Every result is exact in `dtype`."""
+    if global_scale is not None:
+        return round_to_grid(scale / global_scale, E4M3).clamp(min=2.0**-9) * global_scale
+    scale = scale.clamp(min=SMALLEST_SCALE)
+    if spec.grid.scale_type == "e8m0":
+        below = power_of_two_below(scale)
+        return torch.where(scale > below * 2**0.5, below * 2, below)
+    if spec.is_integer:
+        scale = scale.clamp(max=65280).half()  # GGUF keeps scales in float16
+    return scale.to(dtype).float()
+
+
+def global_scale_for(largest: Tensor, spec: Spec) -> Tensor:
+    """NVFP4's second level, for a tensor with this largest magnitude.
+
+    A power of two costs nothing, since the e4m3 scales under it are floats. It is exact as a multiplier (ModelOpt's
+    layout), as a divisor (compressed-tensors) and in bfloat16.
+    """
+    return power_of_two_above(divide(largest, spec.grid.highest * E4M3.highest).clamp(min=2.0**-60))
+
+
+def dynamic_scale(largest: Tensor, spec: Spec, global_scale: Tensor | None = None) -> Tensor:
+    """The scale that vLLM gives an input's token or group from its largest magnitude. It stays in float32."""
+    scale = divide(largest, spec.grid.highest)
+    if global_scale is not None:
+        return round_to_grid(scale / global_scale, E4M3) * global_scale
+    if spec.grid.scale_type == "e8m0":
+        return power_of_two_above(scale.clamp(min=2.0**-126))
+    return scale

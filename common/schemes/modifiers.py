@@ -1,0 +1,279 @@
+"""What the modifiers of one recipe stage mean, as plain settings. Each modifier is one function."""
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from ..system.errors import UserError, did_you_mean
+from .presets import INTEGER_BITS
+from .recipe_fields import Fields, ModelNames
+from .rules import LIMITS, described_specs
+
+ALWAYS = (0.0, math.inf)
+STATIC_FP8 = {"num_bits": "e4m3"}
+NAMED_SCHEMES: dict[str, tuple[Any, Any]] = {  # compressed-tensors' names, as the cfg of a weight and an input rule
+    **{"W4A16": ("INT4", None), "W4A16_ASYM": ("UINT4", None), "W4A8": ("INT4", "INT8")},
+    **{"W8A16": ("INT8", None), "W8A8": ("INT8", "INT8"), "INT8": ("INT8", "INT8"), "UNQUANTIZED": (None, None)},
+    **{"FP8": (STATIC_FP8, STATIC_FP8), "FP8_DYNAMIC": ("FP8", "FP8"), "FP8_BLOCK": ("FP8_BLOCK", "FP8_BLOCK")},
+    **{"NVFP4": ("NVFP4", "NVFP4"), "NVFP4A16": ("NVFP4", None)},
+}
+
+
+@dataclass
+class StageRecipe:
+    """What one stage of a recipe says. Without a recipe, nothing."""
+
+    flags: dict[str, Any] = field(default_factory=dict)  # the flags that the stage decides
+    prune_layers: list[str] | None = None
+    keep_zeros_layers: list[str] | None = None  # their present zeros become masks
+    prune_epochs: tuple[float, float] | None = None  # of gradual pruning
+    initial_sparsity: float = 0.0
+    prune_every_epochs: float | None = None
+    prune_power: float = 3.0  # at progress t the sparsity is final + (initial - final) * (1 - t) ** power
+    hold_epochs: tuple[float, float] | None = None  # when zeros are kept; None is always
+    distill_modules: list[str] | None = None  # whose outputs are compared; empty for logits, None for no distillation
+    distill_epochs: tuple[float, float] | None = None  # None is always
+    notices: list[str] = field(default_factory=list)
+    text: str = ""  # the recipe up to this stage, to be saved with the model
+
+    def distils_at(self, epoch: float) -> bool:
+        return self.distill_epochs is None or self.distill_epochs[0] <= epoch < self.distill_epochs[1]
+
+
+def settings_from(content: Any, where: str, model: ModelNames | None) -> StageRecipe:
+    settings, seen = StageRecipe(), []
+    stage = Fields(content, where, model, settings.notices)
+    for group in (key for key in content if str(key).endswith("_modifiers")):
+        for name, values in stage.within(group, stage.take(group)).values.items():
+            if name not in MODIFIERS:
+                hint = did_you_mean(str(name), MODIFIERS)
+                raise UserError(f"{where}: unknown modifier {name!r}.{hint} The modifiers are {', '.join(MODIFIERS)}.")
+            if name in seen:
+                raise UserError(f"{where}: {name} appears twice. Put the second in a stage of its own.")
+            seen.append(name)
+            fields = stage.within(name, {} if values is None else values)
+            MODIFIERS[name](fields, settings)
+            fields.without_effect("modifiers are plain settings here", "group", "index")
+            fields.finish()
+    if not seen:
+        raise UserError(f"{where} has no modifiers, only {list(content)}. They go in a group named <name>_modifiers.")
+    if "quant_cfg" not in settings.flags and settings.flags.keys() & {"calib_algorithm", "smoothing_strength"}:
+        raise UserError(f"{where}: {' with '.join(seen)} needs a `scheme` or `config_groups` in the same stage.")
+    needs_training = settings.prune_epochs is not None or settings.distill_modules is not None
+    default = "train" if needs_training or "ConstantPruningModifier" in seen else "oneshot"
+    if stage.choice("run_type", default, *{"train", "oneshot"} - {default}) == "oneshot":
+        if needs_training:
+            raise stage.refusal("run_type", "Gradual pruning and distillation need `run_type: train`.")
+        settings.flags["do_train"] = False
+    stage.finish()
+    return settings
+
+
+def decide(fields: Fields, settings: StageRecipe, flag: str, value: Any) -> None:
+    if settings.flags.setdefault(flag, value) != value:
+        problem = f"a stage has one {flag}, and this one has both {settings.flags[flag]} and {value}."
+        raise UserError(f"{fields.where}: {problem} Make them agree, or use two stages.")
+
+
+def at_the_start(fields: Fields) -> None:
+    fields.choice("start", None, 0, -1)
+    fields.choice("end", None, -1)
+    fields.choice("update", None, -1)
+
+
+def solver_options(fields: Fields, settings: StageRecipe) -> None:
+    fields.without_effect("the solver sets its own", "block_size", "offload_hessians")
+    if fields.take("dampening_frac") is not None:
+        decide(fields, settings, "dampening", fields.number("dampening_frac", None, 0, 1))
+
+
+def pruning(fields: Fields, settings: StageRecipe, algorithm: str, amount: str, targets: list[str] | None) -> float:
+    """What all pruning modifiers share. Returns the final fraction of zeros."""
+    structure = str(fields.take("mask_structure", "0:0"))
+    if structure in ("0:0", "unstructured"):
+        fraction = fields.number(amount, None, 0.0001, 0.9999)
+        sparsity = str(fraction)
+    elif (pattern := re.fullmatch(r"(\d{1,4}):(\d{1,4})", structure)) and 0 < int(pattern[1]) < int(pattern[2]):
+        pruned, length = int(pattern[1]), int(pattern[2])  # llm-compressor's N counts zeros; ours, the weights kept
+        fraction, sparsity = pruned / length, f"{length - pruned}:{length}"
+        if not math.isclose(fields.number(amount, fraction, 0, 1), fraction, abs_tol=0.005):
+            fields.without_effect(f"mask_structure {structure} prunes {fraction:.0%}", amount)
+    else:
+        raise fields.refusal("mask_structure", 'Use "0:0" for unstructured, or "N:M" such as "2:4".')
+    decide(fields, settings, "prune_algorithm", algorithm)
+    settings.flags["sparsity"] = sparsity
+    settings.prune_layers = list(fields.layers(fields.names("targets", targets), fields.names("ignore", []), True))
+    return fraction
+
+
+def one_shot_pruning(fields: Fields, settings: StageRecipe, algorithm: str) -> None:
+    at_the_start(fields)
+    for name in ("sparsity_profile", "owl_m", "owl_lmbda"):
+        fields.choice(name, None)
+    pruning(fields, settings, algorithm, "sparsity", ["Linear"])
+    fields.without_effect("blocks are always solved one at a time", "sequential_update", "sequential_targets")
+    if algorithm == "sparsegpt":
+        fields.without_effect("what an earlier stage pruned always stays pruned", "preserve_sparsity_mask")
+        solver_options(fields, settings)
+
+
+def magnitude_pruning(fields: Fields, settings: StageRecipe) -> None:
+    final = pruning(fields, settings, "magnitude", "final_sparsity", None)
+    settings.initial_sparsity = fields.number("init_sparsity", None, 0, final)
+    start, end = fields.epochs()
+    if end == math.inf and settings.initial_sparsity < final:
+        raise fields.refusal("end", "Give the epoch at which final_sparsity is reached.")
+    settings.prune_epochs = start, start if end == math.inf else end
+    settings.prune_every_epochs = max(fields.number("update", -1, -1), 0) or None
+    settings.prune_power = {"cubic": 3.0, "linear": 1.0}[fields.choice("update_scheduler", "cubic", "linear")]
+    fields.choice("scheduler_args", {})
+    fields.choice("apply_globally", False)
+    fields.without_effect("the final masks always stay", "leave_enabled")
+
+
+def constant_pruning(fields: Fields, settings: StageRecipe) -> None:
+    settings.keep_zeros_layers = list(fields.layers(fields.names("targets", None), [], nested=True))
+    settings.hold_epochs = None if fields.epochs() == ALWAYS else fields.epochs()
+    fields.without_effect("zeros are kept at every step", "update")
+
+
+def distillation(fields: Fields, settings: StageRecipe) -> None:
+    modules = list(dict.fromkeys(name for target in fields.names("targets", None) for name in fields.modules(target)))
+    on_labels, on_teacher = fields.number("orig_scale", 1), fields.number("distill_scale", 1, 1e-9)
+    if fields.choice("comparison", "kl_divergence", "square_head") == "square_head":
+        fields.choice("transforms", "identity", ["identity"])
+        if not on_labels:
+            raise fields.refusal("orig_scale", "square_head is added to the label loss here; give a number above 0.")
+        on_teacher = len(modules) if on_teacher == 1 else on_teacher  # llm-compressor's default sums over the targets
+        settings.flags |= {"label_loss_weight": 1.0, "block_loss_weight": on_teacher / on_labels}
+        settings.distill_modules = modules
+    else:
+        fields.choice("transforms", "identity", "softmax", ["identity"], ["softmax"])
+        if fields.model and modules != [name for name, site in fields.model.sites.items() if site.role == "head"]:
+            raise fields.refusal("targets", "kl_divergence is for lm_head; for others, say `comparison: square_head`.")
+        settings.flags |= {"label_loss_weight": on_labels / (on_labels + on_teacher), "block_loss_weight": 0.0}
+        settings.distill_modules = []
+    settings.distill_epochs = None if fields.epochs() == ALWAYS else fields.epochs()
+    for name in ("projection", "projection_args", "transforms_args", "comparison_args"):
+        fields.choice(name, None, {})
+    fields.choice("update", None, -1)
+    fields.without_effect("outputs stay on their device", "offload_layer_output")
+
+
+def smoothing(fields: Fields, settings: StageRecipe) -> None:
+    at_the_start(fields)
+    settings.flags["smoothing_strength"] = fields.number("smoothing_strength", 0.5, 0, 1)
+    fields.choice("ignore", [])
+    fields.choice("calibration_function", None)
+    fields.without_effect("the layers to smooth are found from the model itself", "mappings")
+    fields.without_effect("--calib_size sets the number of rows", "num_calibration_steps")
+
+
+def gptq(fields: Fields, settings: StageRecipe) -> None:
+    settings.flags["calib_algorithm"] = "gptq"
+    fields.without_effect("blocks are always solved one at a time", "sequential_update", "sequential_targets")
+    activation_order(fields)
+    solver_options(fields, settings)
+    quantization(fields, settings)
+
+
+def activation_order(fields: Fields) -> None:
+    if fields.choice("actorder", "static", "weight", False) is False:
+        fields.without_effect("GPTQ always takes the most active columns first, in fixed groups", "actorder")
+
+
+def quantization(fields: Fields, settings: StageRecipe) -> None:
+    at_the_start(fields)
+    cfgs, rules = schemes_by_target(fields, settings), []
+    ignore = fields.names("ignore", [])
+    if cfgs:
+        # As in compressed-tensors, a layer's own name beats a pattern, and a pattern beats a class.
+        sites, modules = fields.model or ({}, {})
+        targets = sorted(cfgs, key=lambda target: (target not in modules, not target.startswith("re:"), target))
+        for name, target in fields.layers(targets, ignore).items():
+            for kind, cfg in zip(("weight", "input"), cfgs[target], strict=True):
+                if cfg and not (kind == "input" and sites[name].role == "embedding"):
+                    rules.append({"quantizer_name": f"{name}.{kind}_quantizer", "cfg": cfg})
+    else:
+        fields.without_effect("this modifier has no scheme of its own", "targets", "ignore")
+    if cache := rule_cfg(fields, "kv_cache_scheme", "kv", settings):
+        rules.append({"quantizer_name": "*[kv]_bmm_quantizer", "cfg": cache})
+    if cfgs or cache:
+        settings.flags.setdefault("quant_cfg", {"quant_cfg": []})["quant_cfg"] += rules
+    settings.flags.setdefault("calib_algorithm", "max")
+
+
+def schemes_by_target(fields: Fields, settings: StageRecipe) -> dict[str, tuple[Any, Any]]:
+    """For each target, the cfg of its weight's rule and of its input's."""
+    scheme, groups = fields.take("scheme", {}), fields.within("config_groups", fields.take("config_groups", {}))
+    if scheme and groups.values:
+        raise fields.refusal("scheme", "Give either `scheme` or `config_groups`.")
+    if isinstance(scheme, str):
+        scheme = {scheme: fields.names("targets", ["Linear"])}
+    elif scheme or groups.values:
+        fields.without_effect("each scheme or group has its own", "targets")
+    named = fields.within("scheme", scheme)
+    cfgs: dict[str, tuple[Any, Any]] = {}
+    for source in (named, groups):
+        for name, values in source.values.items():
+            if str(name).upper() in NAMED_SCHEMES and not isinstance(values, dict):
+                cfgs |= dict.fromkeys(source.names(name, None), NAMED_SCHEMES[name.upper()])
+            elif source is named:
+                raise fields.refusal("scheme", f"Use one of {', '.join(NAMED_SCHEMES)}, or config_groups.")
+            else:
+                group = source.within(name, values)
+                weights = rule_cfg(group, "weights", "weight", settings)
+                inputs = rule_cfg(group, "input_activations", "input", settings)
+                cfgs |= dict.fromkeys(group.names("targets", None), (weights, inputs))
+                group.choice("output_activations", None)
+                group.without_effect("export.py chooses how weights are packed", "format")
+                group.finish()
+    return cfgs
+
+
+def rule_cfg(owner: Fields, name: str, kind: str, settings: StageRecipe) -> dict[str, Any] | None:
+    """compressed-tensors' quantization arguments as the cfg of a rule."""
+    if owner.take(name) is None:
+        return None
+    fields = owner.within(name, owner.take(name))
+    bits, size = fields.choice("num_bits", *sorted(INTEGER_BITS, reverse=True)), fields.take("group_size")
+    inferred = "tensor" if size is None else "channel" if size == -1 else "group"
+    others = (item for item in ("tensor", "channel", "token", "group", "tensor_group", "block") if item != inferred)
+    strategy = fields.choice("strategy", inferred, *others)
+    if strategy.endswith("group") != (inferred == "group"):
+        raise fields.refusal("group_size", f"Groups need one and others take none; the strategy is {strategy}.")
+    cfg: dict[str, Any] = {"num_bits": bits, "symmetric": fields.choice("symmetric", True, False)}
+    if fields.choice("type", "int", "float") == "float":
+        cfg["num_bits"] = {8: "e4m3", 4: "e2m1"}[fields.choice("num_bits", 8, 4)]
+    if fields.choice("dynamic", False, True, "local"):
+        cfg["type"] = "dynamic"
+    if strategy != "tensor":
+        cfg["block_sizes"] = {"-1": size if inferred == "group" else None}
+    if strategy == "block":
+        cfg["block_sizes"] = {"-1": 128, "-2": 128}
+    elif strategy == "tensor_group" or (strategy == "group" and cfg["num_bits"] == "e2m1"):
+        cfg["block_sizes"]["scale_bits"] = "e4m3" if strategy == "tensor_group" else "e8m0"
+    fields.choice("block_structure", *(([128, 128], "128x128") if strategy == "block" else (None,)))
+    if fields.choice("observer", "minmax", "memoryless", *(["mse"] if kind == "weight" else [])) == "mse":
+        settings.flags["calib_algorithm"] = "gptq" if settings.flags.get("calib_algorithm") == "gptq" else "mse"
+    fields.without_effect("the scale search has no options", "observer_kwargs")
+    activation_order(fields)
+    fields.finish()
+    if isinstance(described_specs(cfg, fields.where)[kind], str):
+        raise owner.refusal(name, LIMITS[kind])
+    return cfg
+
+
+MODIFIERS: dict[str, Callable[[Fields, StageRecipe], None]] = {
+    "ConstantPruningModifier": constant_pruning,
+    "SparseGPTModifier": partial(one_shot_pruning, algorithm="sparsegpt"),
+    "WandaPruningModifier": partial(one_shot_pruning, algorithm="wanda"),
+    "MagnitudePruningModifier": magnitude_pruning,
+    "OutputDistillationModifier": distillation,
+    "QuantizationModifier": quantization,
+    "GPTQModifier": gptq,
+    "SmoothQuantModifier": smoothing,
+}

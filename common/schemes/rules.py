@@ -1,0 +1,224 @@
+"""From --quant_cfg (a name, a rule file or a mapping) to ordered rules. assignment.py applies them to a model."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from ..quant.formats import BLOCK, FORMATS, Spec
+from ..system.errors import UserError, did_you_mean
+from ..system.textfiles import read_settings
+from .presets import INPUT_FORMATS, NAMED_FORMATS, NEAREST, PRESETS, STOCK_EXCLUSIONS, WEIGHT_FORMATS, Preset
+
+GRAMMAR = re.compile(rf"({'|'.join(WEIGHT_FORMATS)})_W(?:_({'|'.join(INPUT_FORMATS)})_A)?(?:_(FP8)_KV)?")
+QUANTIZERS = {"weight": "weight_quantizer", "input": "input_quantizer", "kv": "_bmm_quantizer"}
+ALGORITHMS = {name: name for name in ("max", "mse", "gptq", "reconstruct", "smoothquant", "awq")} | {"awq_lite": "awq"}
+NUMBER_FORMATS = {  # by num_bits and scale_bits
+    (
+        str(grid.bits) if grid.mantissa_bits is None else f"e{grid.bits - 1 - grid.mantissa_bits}m{grid.mantissa_bits}",
+        grid.scale_type if grid.is_microscaled else "None",
+    ): name
+    for name, grid in FORMATS.items()
+}
+FIXED_FIELDS = {"fake_quant": True, "unsigned": False, "narrow_range": False, "rotate": False, "calibrator": "max"}
+LIMITS = {
+    "weight": "A weight's scales are stored, so it cannot be dynamic.",
+    "input": "Inputs are symmetric, 8-bit or FP4, and either static per tensor or dynamic per token or group.",
+    "kv": "The KV cache is FP8 with a static scale per tensor.",
+}
+CLASSES_WITHOUT_QUANTIZERS = re.compile(r"nn\.(\w*Norm(\dd)?|LeakyReLU)")
+
+
+@dataclass(frozen=True)
+class Rule:
+    pattern: str
+    enable: bool = True
+    # By kind of quantizer. A pattern may match several kinds, so a kind that the rule cannot be applied to holds the
+    # reason, which is raised only if the rule wins there. None keeps what earlier rules chose.
+    specs: dict[str, Spec | str] | None = None
+    parent_class: str | None = None
+    default_group: bool = False  # the user did not choose the group, so a smaller one may stand in
+    built_in: bool = False  # from a name: it need not match, and never switches on a head, embedding or router
+
+
+@dataclass(frozen=True)
+class Scheme:
+    name: str
+    rules: tuple[Rule, ...]
+    algorithm: str | None = None
+    smoothing_strength: float | None = None
+
+
+def parse_quant_cfg(value: str | dict, group_size: int | None) -> Scheme:
+    if not isinstance(value, str):
+        scheme = scheme_from_rules(value, "(rules)")
+    elif (name := value.upper().removesuffix("_CFG")) in PRESETS:
+        scheme = scheme_from_preset(name, PRESETS[name], STOCK_EXCLUSIONS)
+    elif words := GRAMMAR.fullmatch(name):
+        specs = WEIGHT_FORMATS[words[1]], INPUT_FORMATS.get(words[2]), NAMED_FORMATS["kv"].get(words[3])
+        scheme = scheme_from_preset(name, Preset(*specs, algorithm=None), ())
+    elif name in NEAREST:
+        raise UserError(f"--quant_cfg {value}: this ModelOpt preset is not supported. The nearest is {NEAREST[name]}.")
+    elif "." in value or "/" in value:
+        scheme = scheme_from_rules(read_settings(Path(value)), value)
+    else:
+        inputs = ["", *(f"_{word}_A" for word in INPUT_FORMATS)]
+        names = [f"{weight}_W{rest}{kv}" for weight in WEIGHT_FORMATS for rest in inputs for kv in ("", "_FP8_KV")]
+        raise UserError(
+            f"--quant_cfg {value!r} is not a known scheme.{did_you_mean(name, [*PRESETS, *names])} Give a ModelOpt "
+            f"preset, a .yaml or .json rule file, or <FORMAT>_W[_<FORMAT>_A][_FP8_KV] with weights in "
+            f"{', '.join(WEIGHT_FORMATS)} and inputs in {', '.join(INPUT_FORMATS)}."
+        )
+    return scheme if group_size is None else with_group_size(scheme, group_size)
+
+
+def scheme_from_preset(name: str, preset: Preset, exclusions: tuple[str, ...]) -> Scheme:
+    rules = [
+        Rule(layers + QUANTIZERS[kind], specs={kind: spec}, default_group=kind == "weight", built_in=True)
+        for kind, spec in (("weight", preset.weight), ("input", preset.input), ("kv", preset.kv))
+        for layers in preset.layers
+        if spec
+    ]
+    rules += [Rule(pattern, enable=False, built_in=True) for pattern in exclusions]
+    return Scheme(name, tuple(rules), preset.algorithm, 1.0 if preset.algorithm == "smoothquant" else None)
+
+
+def with_group_size(scheme: Scheme, size: int) -> Scheme:
+    if size < 2 and size != -1:
+        raise UserError(f"--group_size {size}: give a size such as 32, 64 or 128, or -1 for one scale per channel.")
+    rules = list(scheme.rules)
+    for index, rule in enumerate(rules):
+        specs = rule.specs or {}
+        if rule.default_group and isinstance(spec := specs.get("weight"), Spec) and spec.is_integer:
+            spec = replace(spec, per="group" if size > 0 else "channel", group_size=size if size > 0 else None)
+            rules[index] = replace(rule, specs=specs | {"weight": spec}, default_group=False)
+    if tuple(rules) == scheme.rules:
+        why = "it applies to integer weights whose format is given by name, and other formats fix their own groups"
+        raise UserError(f"--group_size {size} has no effect on --quant_cfg {scheme.name}: {why}. Leave it out.")
+    return replace(scheme, rules=tuple(rules))
+
+
+def checked_fields(value: Any, known: Collection[str], where: str) -> dict[str, Any]:
+    """`value`, which must be a mapping with no other fields than the known ones."""
+    if not isinstance(value, dict):
+        raise UserError(f"{where}: expected a mapping with fields from {', '.join(known)}, but got {value!r}.")
+    for field in value:
+        if field not in known:
+            hint = did_you_mean(str(field), known)
+            raise UserError(f"{where}: the field {field!r} is not supported.{hint} The fields are {', '.join(known)}.")
+    return value
+
+
+def scheme_from_rules(content: Any, name: str) -> Scheme:
+    where = f"--quant_cfg {name}"
+    entries = checked_fields(content, ("quant_cfg", "algorithm"), where).get("quant_cfg")
+    if isinstance(entries, dict):
+        entries = [{pattern: cfg} for pattern, cfg in entries.items()]
+    if not isinstance(entries, list) or not entries:
+        raise UserError(f"{where}: quant_cfg is {entries!r}. Give a list of rules, each with a quantizer_name.")
+    numbered = [(number, entry) for number, written in enumerate(entries, 1) for entry in in_current_form(written)]
+    rules = tuple(parse_rule(entry, f"{where}, rule {number}") for number, entry in numbered)
+    if "algorithm" not in content:
+        return Scheme(name, rules)
+    algorithm = content["algorithm"] or "max"  # null is ModelOpt's "no calibration": scales from the largest values
+    fields: dict[str, Any] = algorithm if isinstance(algorithm, dict) else {"method": algorithm}
+    method = ALGORITHMS.get(str(fields.get("method")))
+    if method is None:
+        raise UserError(f"{where}: the algorithm {algorithm!r} is not supported. Use one of {', '.join(ALGORITHMS)}.")
+    if method == "awq" and fields.get("alpha_step") == 0.1:  # the default, which ModelOpt's presets spell out
+        fields = {field: value for field, value in fields.items() if field != "alpha_step"}
+    checked_fields(fields, ("method", "alpha") if method == "smoothquant" else ("method",), f"{where}, algorithm")
+    alpha = fields.get("alpha", 1.0)
+    if type(alpha) not in (int, float) or not 0 <= alpha <= 1:
+        raise UserError(f"{where}: alpha is {alpha!r}. Give a number from 0 to 1.")
+    return Scheme(name, rules, method, float(alpha) if method == "smoothquant" else None)
+
+
+def in_current_form(entry: Any) -> list[Any]:
+    """ModelOpt's older rules, {pattern: cfg} and {"nn.Class": {pattern: cfg}}, in the form that replaced them."""
+    if not isinstance(entry, dict) or len(entry) != 1 or entry.keys() & {"quantizer_name", "cfg"}:
+        return [entry]
+    [(pattern, cfg)] = entry.items()
+    if not isinstance(cfg, dict):
+        return [{"quantizer_name": pattern, "cfg": cfg}]
+    if str(pattern).startswith("nn."):
+        return [rule | {"parent_class": pattern} for inner in cfg.items() for rule in in_current_form(dict([inner]))]
+    rule = {"quantizer_name": "*" if pattern == "default" else pattern}
+    rule["cfg"] = {field: value for field, value in cfg.items() if field != "enable"} or None
+    return [rule | {field: value for field, value in cfg.items() if field == "enable"}]
+
+
+def parse_rule(entry: Any, where: str) -> Rule:
+    entry = checked_fields(entry, ("quantizer_name", "cfg", "enable", "parent_class"), where)
+    pattern, cfg, parent = entry.get("quantizer_name"), entry.get("cfg"), entry.get("parent_class")
+    enable = entry.get("enable", True if cfg else None)
+    if not isinstance(pattern, str) or not isinstance(enable, bool):
+        raise UserError(f"{where}: {entry!r} needs a quantizer_name, and a cfg or `enable: true` or `enable: false`.")
+    only_disables_others = not enable and CLASSES_WITHOUT_QUANTIZERS.fullmatch(str(parent))
+    if parent not in (None, "nn.Linear", "nn.Embedding") and not only_disables_others:
+        raise UserError(f"{where}: parent_class {parent!r} is not supported. Use nn.Linear, nn.Embedding or a pattern.")
+    if not cfg:
+        return Rule(pattern, enable, parent_class=parent)
+    where = f"{where} ({pattern})"
+    specs = named_specs(cfg, where) if isinstance(cfg, str) else described_specs(cfg, where)
+    for kind, spec in specs.items():
+        if enable and isinstance(spec, str) and pattern.endswith(QUANTIZERS[kind]):
+            raise UserError(spec)  # certain already, so say it before the model loads
+    return Rule(pattern, enable, specs, parent, default_group=isinstance(cfg, str))
+
+
+def named_specs(word: str, where: str) -> dict[str, Spec | str]:
+    return {
+        kind: formats.get(word.upper(), f"{where}: {word!r} is no {kind} format. Use one of {', '.join(formats)}.")
+        for kind, formats in NAMED_FORMATS.items()
+    }
+
+
+def described_specs(cfg: Any, where: str) -> dict[str, Spec | str]:
+    """What ModelOpt's quantizer attributes mean for each kind of quantizer, or why they cannot apply to it."""
+    known = ("num_bits", "axis", "block_sizes", "type", "symmetric", "effective_bits", *FIXED_FIELDS)
+    cfg = checked_fields(cfg, known, where)
+    written = cfg.get("block_sizes") or {}
+    blocks = {str(key): size for key, size in written.items()} if isinstance(written, dict) else written
+    blocks = checked_fields(blocks, ("-1", "-2", "type", "scale_bits"), f"{where}, block_sizes")
+    choices = {"type": ("static", "dynamic"), "symmetric": (True, False), "axis": (None, 0)}
+    for field, value in [*cfg.items(), ("type", blocks.get("type", "static"))]:
+        allowed = (FIXED_FIELDS[field],) if field in FIXED_FIELDS else choices.get(field)
+        if allowed and value not in allowed:
+            raise UserError(f"{where}: {field} {value!r} is not supported. Use {' or '.join(map(str, allowed))}.")
+
+    bits = spelled(cfg.get("num_bits", 8)), spelled(blocks.get("scale_bits"))
+    if bits not in NUMBER_FORMATS:
+        known_bits = ", ".join(" with ".join(pair).removesuffix(" with None") for pair in NUMBER_FORMATS)
+        raise UserError(f"{where}: num_bits {bits[0]} with scale_bits {bits[1]} is not supported. Use {known_bits}.")
+    name, size, symmetric = NUMBER_FORMATS[bits], blocks.get("-1"), cfg.get("symmetric", True)
+    fixed_size = FORMATS[name].is_microscaled and FORMATS[name].group_size
+    if fixed_size and (size != fixed_size or "-2" in blocks):
+        raise UserError(f"{where}: block_sizes is {written}, but {name} has groups of {fixed_size} along axis -1.")
+    if "-2" in blocks and (name, size, blocks["-2"]) != ("FP8", BLOCK, BLOCK):
+        raise UserError(f"{where}: block_sizes is {written}. The only 2-D blocks are {BLOCK} x {BLOCK}, in e4m3.")
+    if size is not None and (type(size) is not int or size < 2 or cfg.get("axis") is not None):
+        raise UserError(f"{where}: block_sizes is {written}. Give a whole number such as 32, 64 or 128, and no axis.")
+    if not symmetric and not name.startswith("INT"):
+        raise UserError(f"{where}: {name} is always symmetric. Remove `symmetric: false`, or use integers.")
+
+    by_row = "-1" in blocks or cfg.get("axis") is not None
+    per = "block" if "-2" in blocks else "group" if size else "channel" if by_row else "tensor"
+    spec = Spec(name, per, size if per == "group" else None, bool(symmetric))
+    dynamic = "dynamic" in (cfg.get("type"), blocks.get("type"))
+    specs: dict[str, Spec | str] = {kind: f"{where}: {cfg} is not supported. {why}" for kind, why in LIMITS.items()}
+    if fixed_size or not dynamic:
+        specs["weight"] = spec
+    if name in INPUT_FORMATS and symmetric and per != "block" and cfg.get("axis") is None and dynamic == by_row:
+        specs["input"] = replace(spec, per="token") if per == "channel" else spec
+    if spec == NAMED_FORMATS["kv"]["FP8"] and not dynamic:
+        specs["kv"] = spec
+    return specs
+
+
+def spelled(bits: Any) -> str:
+    """4 as "4"; [4, 3] and "E4M3" as "e4m3"."""
+    if isinstance(bits, list | tuple) and len(bits) == 2:
+        return f"e{bits[0]}m{bits[1]}"
+    return bits.lower() if isinstance(bits, str) else str(bits)

@@ -1,0 +1,220 @@
+"""The flags, in groups. A script's own dataclass inherits the groups that it takes; a run has all."""
+
+import sys
+from dataclasses import Field, FrozenInstanceError, dataclass, field, fields
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+OWN_TRAIN_ROWS, OWN_EVAL_ROWS, OWN_ROW_TOKENS = 128, 16, 128  # of the text that a model writes for itself
+T = TypeVar("T")
+CALIBRATORS = ["max", "mse", "gptq", "reconstruct", "smoothquant", "awq"]
+PRUNERS = ["sparsegpt", "wanda", "magnitude"]
+SCHEDULES = ["linear", "cosine", "cosine_with_restarts", "constant", "constant_with_warmup", "inverse_sqrt"]
+
+
+def flag(
+    default: Any, help: str, *, choices: list | None = None, at_least: float | None = None, when: dict | None = None
+) -> Any:
+    """A documented dataclass field that becomes a flag.
+
+    `when` has other defaults, such as {"lora": 3e-4, "teacher_model=self": 5e-4}. The first whose flag is set counts.
+    """
+    metadata = {"help": help, "choices": choices, "at_least": at_least, "when": when}
+    if isinstance(default, list):
+        return field(default_factory=default.copy, metadata=metadata)
+    return field(default=default, metadata=metadata)
+
+
+@dataclass
+class ModelFlags:
+    """Model"""
+
+    model_name_or_path: str = flag(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", "hub name, model folder, peft adapter, earlier stage or its checkpoint"
+    )
+    output_dir: str = flag("", "where to write (default: out/<script>)")
+    overwrite_output_dir: bool = flag(False, "start again, replacing what an earlier run wrote there")
+    original_model: str | None = flag(None, "where the chain's first model is now, if it moved")
+    cache_dir: str | None = flag(None, "for downloads and tokenized data, instead of HF_HOME")
+    trust_remote_code: bool = flag(False, "run the model's own Python code")
+    attn_implementation: str | None = flag(None, "sdpa, eager, flash_attention_2, ...; else transformers chooses")
+    bf16: bool = flag(True, "the chain's dtype is bfloat16; false makes it float32. Later stages inherit it")
+    dry_run: bool = flag(False, "check everything and describe the run, without loading weights")
+    # Which flags the user set, on the command line, in --config or as keywords.
+    given: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
+    script_name: str = field(default="", compare=False, repr=False, kw_only=True)
+
+
+@dataclass
+class DataFlags:
+    """Data"""
+
+    dataset: list[str] = flag([], "hub names, files, folders or globs; without one the model writes its own text")
+    dataset_weights: list[float] = flag([], "each dataset's share of the mix")
+    dataset_config: str | None = flag(None, "a hub dataset's configuration")
+    dataset_split: str | None = flag(None, "the split to train on")
+    eval_dataset: list[str] = flag([], "as --dataset; without one a small part of that is held out")
+    eval_split: str | None = flag(None, "the split to evaluate on")
+    columns: list[str] = flag([], "your own column names, such as prompt=Frage completion=Antwort, or text=body")
+    encoding: str | None = flag(None, "the data files' encoding, where it cannot be told")
+    train_size: int = flag(0, "rows to train on; 0 is all", at_least=0)
+    eval_size: int = flag(0, "rows to evaluate on; 0 is all of --eval_dataset, or a small held-out part", at_least=0)
+    model_max_length: int = flag(2048, "tokens in a row", at_least=2)
+    packing: bool = flag(True, "fill each row with several documents, which do not see each other")
+    streaming: bool = flag(False, "read the data as training goes; needs --max_steps")
+    keep_columns: list[str] = flag([], "other columns of the training rows, for a loss of your own to read")
+
+
+@dataclass
+class QuantizationFlags:
+    """Quantization"""
+
+    quant_cfg: str | None = flag(None, "a scheme such as INT4_W_INT8_A, a ModelOpt preset, or a file of rules")
+    group_size: int | None = flag(None, "weights that share a scale; -1 is a whole row (default: the scheme's)")
+    ignore: list[str] = flag([], "layers to leave alone: names, globs or re: patterns")
+    calib_size: int = flag(512, "rows to calibrate on", at_least=1)
+    calib_algorithm: str | None = flag(
+        None,
+        "how to find codes (default: the scheme's own, else reconstruct; gptq on little text)",
+        choices=CALIBRATORS,
+    )
+    smoothing_strength: float | None = flag(None, "apply SmoothQuant first, with this alpha from 0 to 1", at_least=0)
+    dampening: float = flag(0.01, "share of the mean diagonal that GPTQ and SparseGPT add to a Hessian", at_least=0)
+    compress: bool = flag(False, "store the weights packed; with --lora this is QLoRA")
+
+
+@dataclass
+class RunFlags:
+    """Running"""
+
+    do_eval: bool = flag(True, "measure loss, perplexity and KL from the original")
+    per_device_eval_batch_size: int = flag(4, "rows that a rank evaluates at once", at_least=1)
+    seed: int = flag(42, "for the order of rows, the model's own text, adapters and dropout", at_least=0)
+    torch_compile: bool = flag(True, "compile quantizers and loss; whole blocks too if given, or in a long run")
+    full_determinism: bool = flag(False, "make GPU runs repeat bit for bit, at some cost in speed")
+    shard_size: int = flag(0, "ranks per copy of the model; 0 is all of them", at_least=0)
+    cpu_offload: bool = flag(False, "keep weights, gradients and optimizer state in host memory")
+
+
+@dataclass
+class TrainingFlags:
+    """Training"""
+
+    do_train: bool = flag(True, "false calibrates, evaluates and saves")
+    max_steps: int = flag(-1, "optimizer steps; if positive, it overrides --num_train_epochs", at_least=-1)
+    num_train_epochs: float = flag(1.0, "passes over the data", at_least=0)
+    # A step of an adapter moves the merged weight about a tenth as far as a step of its own.
+    learning_rate: float = flag(1e-5, "peak rate", at_least=0, when={"lora": 3e-4})
+    scale_learning_rate: float = flag(
+        5e-4, "peak rate of the scales' logarithms, up to 2e-3 when distilling integers; 0 freezes them", at_least=0
+    )
+    lr_scheduler_type: str = flag("linear", "how the rates fall", choices=SCHEDULES)
+    warmup_steps: float = flag(0.0, "steps of warm-up; below 1, a share of all steps", at_least=0)
+    weight_decay: float = flag(0.0, "AdamW's decay, on matrices only", at_least=0)
+    adam_beta1: float = flag(0.9, "decay of AdamW's first moment", at_least=0)
+    adam_beta2: float = flag(0.999, "decay of AdamW's second moment", at_least=0)
+    adam_epsilon: float = flag(1e-8, "added to AdamW's denominator", at_least=1e-30)
+    max_grad_norm: float = flag(1.0, "clip the gradient to this norm; 0 does not clip", at_least=0)
+    per_device_train_batch_size: int = flag(4, "rows that a rank trains on at once", at_least=1)
+    gradient_accumulation_steps: int = flag(1, "such batches in a step", at_least=1)
+    gradient_checkpointing: bool | None = flag(None, "recompute blocks in backward (default: from 1B parameters)")
+    lora: bool = flag(False, "train a low-rank adapter, and freeze the weights")
+    lora_rank: int = flag(8, "the adapter's rank", at_least=1)
+    lora_alpha: float = flag(16.0, "the adapter's product is multiplied by alpha / rank", at_least=1e-30)
+    lora_target_modules: list[str] = flag([], "layers that get an adapter (default: all projections)")
+
+
+@dataclass
+class ProgressFlags:
+    """Progress"""
+
+    logging_steps: int = flag(10, "steps between lines of log.jsonl", at_least=1)
+    eval_steps: int = flag(0, "steps between evaluations; 0 evaluates at the start and the end only", at_least=0)
+    save_steps: int = flag(500, "steps between checkpoints; 0 is never", at_least=0)
+    save_minutes: float = flag(30.0, "minutes between checkpoints; 0 is never", at_least=0)
+    save_total_limit: int = flag(2, "checkpoints to keep; 0 keeps all", at_least=0)
+    load_best_model_at_end: bool = flag(False, "end on the best weights, the start included; on without --dataset")
+    resume_from_checkpoint: str | None = flag(None, "a checkpoint to go on from (default: the newest in --output_dir)")
+    report_to: list[str] = flag([], "also log to these", choices=["none", "tensorboard", "wandb"])
+
+
+@dataclass
+class DistillationFlags:
+    """Distillation"""
+
+    teacher_model: str | None = flag(None, "the model to imitate; self is the one that the chain started from")
+    temperature: float = flag(1.0, "divides both models' logits", at_least=1e-3)
+    label_loss_weight: float = flag(0.0, "share of the label loss, from 0 to 1; the KL gets the rest", at_least=0)
+    block_loss_weight: float = flag(0.0, "weight of the relative squared error of each block's output", at_least=0)
+
+
+@dataclass
+class PruningFlags:
+    """Pruning"""
+
+    sparsity: str | None = flag(None, "N:M keeps N of every M weights (2:4); a fraction is the share pruned (0.5)")
+    prune_algorithm: str | None = flag(None, "how to choose the zeros (default: sparsegpt)", choices=PRUNERS)
+
+
+@dataclass
+class SparseTrainingFlags:
+    """Gradual pruning and recipes"""
+
+    prune_steps: int = flag(0, "reach --sparsity over this many steps, by magnitude", at_least=0)
+    recipe: str | None = flag(None, "an llm-compressor recipe: a file, or the YAML itself")
+    recipe_stage: str | None = flag(None, "run only this stage of it")
+    recipe_args: list[str] = flag([], "values for its variables, as name=value")
+
+
+@dataclass
+class StageFlags(ProgressFlags, TrainingFlags, RunFlags, QuantizationFlags, DataFlags, ModelFlags):
+    """What every script that trains takes."""
+
+
+def documented_fields(flags_class: type) -> dict[str, Field]:
+    return {each.name: each for each in fields(flags_class) if "help" in each.metadata}
+
+
+def name_of_script(flags: ModelFlags) -> str:
+    """The file that was run, or else the one that declares these flags."""
+    file = getattr(sys.modules.get(type(flags).__module__), "__file__", None)
+    return flags.script_name or (Path(file).stem if file else "notebook")
+
+
+def output_dir_of(flags: ModelFlags) -> str:
+    return flags.output_dir or f"out/{name_of_script(flags)}"
+
+
+@dataclass(init=False)
+class Settings(SparseTrainingFlags, PruningFlags, DistillationFlags, StageFlags):
+    """A script's flags, its own included, and the defaults of those that it does not take. It cannot be changed."""
+
+    taken: tuple[str, ...] = ()  # the flags that the script has
+    set_explicitly: frozenset[str] = frozenset()  # by the user, a recipe or a statement of the script
+    chosen: frozenset[str] = frozenset()  # those, and those with a default of the script's own
+    global_batch_size: int = 0
+    ramps_scales: bool = False
+
+    def __init__(self, **values: Any) -> None:
+        vars(self).update(vars(StageFlags()) | values)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise FrozenInstanceError(f"A run's {name} cannot be changed. Set it before open_run.")
+
+    @property
+    def row_length(self) -> int | None:
+        """None without packing. Packed, the model's own short text would make only a handful of steps."""
+        return self.model_max_length if self.packing and self.dataset else None
+
+    @property
+    def own_rows(self) -> dict[str, int]:
+        """Of each split, if the model has to write them."""
+        to_score = self.eval_size or OWN_EVAL_ROWS
+        return {"train": self.train_size or OWN_TRAIN_ROWS, "eval": to_score * (self.do_eval and not self.eval_dataset)}
+
+    def having(self, **values: Any) -> "Settings":
+        return Settings(**vars(self) | values)
+
+    def picked(self, kind: type[T]) -> T:
+        """The few that another folder needs, as its own frozen dataclass."""
+        return kind(**{each.name: getattr(self, each.name) for each in fields(cast(Any, kind))})

@@ -1,0 +1,172 @@
+"""From the flags and what the input already is, to the plan: which layers are quantized, masked, packed or adapted."""
+
+from dataclasses import replace
+from typing import Any
+
+from ..model.architecture import find_attention, find_blocks
+from ..quant.plan import Adapter, Plan, Site
+from ..schemes.assignment import assign, ignored_by
+from ..schemes.engines import LayerSpecs, warnings_for
+from ..schemes.modifiers import StageRecipe
+from ..schemes.presets import parse_sparsity
+from ..schemes.rules import Scheme, parse_quant_cfg
+from ..storage.adapters import adapted_layers
+from ..storage.model_folder import ModelFolder
+from ..system.errors import UserError
+from ..system.ranks import on_main, say, warn
+from ..system.textfiles import parse_settings
+from .flags import Settings
+from .settings import is_gradual
+
+_SPARSE_FROM = 0.05  # a dense layer has next to no exact zeros
+_ONLY_WITH_A_SCHEME = ("group_size", "calib_algorithm", "smoothing_strength")
+
+
+def make_plan(flags: Settings, recipe: StageRecipe, model: ModelFolder, pruned: list) -> tuple[Plan, Scheme | None]:
+    """Also returns the scheme, if this stage is the one that applies it."""
+    plan, scheme = _quantized(flags, model)
+    plan = replace(plan, masks=[name for name in model.sites if name in plan.masks or name in pruned])
+    if not flags.sparsity or recipe.keep_zeros_layers:
+        plan = _with_existing_zeros(flags, recipe, model, plan)
+    plan = _with_adapter(flags, model, replace(plan, packed=plan.packed or flags.compress))
+    if not (plan.is_quantized or plan.masks):
+        if "do_train" not in flags.taken:
+            raise UserError(f"There is nothing to do to {model.name}. Pass --quant_cfg (such as INT4_W) or --sparsity.")
+        say("There is no --quant_cfg and the model is not quantized, so this is a plain fine-tune.")
+    if end := untied_by(plan, model):
+        say(f"The head and the embeddings are untied, since {end} is compressed and they are one matrix.")
+    specs = {n: LayerSpecs(s.shape, plan.weights.get(n), plan.inputs.get(n), s.kind) for n, s in model.sites.items()}
+    for warning in warnings_for(specs) if scheme else []:
+        warn(warning)
+    return plan, scheme
+
+
+def untied_by(plan: Plan, model: ModelFolder) -> str | None:
+    """The head or the embedding, if the plan changes it and the two are one matrix."""
+    ends = [name for name, site in model.sites.items() if site.kind in ("head", "embedding") and plan.changes(name)]
+    is_tied = ends and model.skeleton.get_output_embeddings().weight is model.skeleton.get_input_embeddings().weight
+    return ends[0] if is_tied else None
+
+
+def _quantized(flags: Settings, model: ModelFolder) -> tuple[Plan, Scheme | None]:
+    plan = model.plan
+    tuning = [name for name in _ONLY_WITH_A_SCHEME if getattr(flags, name) is not None]
+    if flags.ignore and not flags.sparsity:
+        tuning.append("ignore")
+    if not flags.quant_cfg:
+        if tuning:
+            done = f"{model.name} is already quantized. Leave it out"
+            why = done if plan.is_quantized else "there is no --quant_cfg. Add one"
+            raise UserError(f"--{tuning[0]} {getattr(flags, tuning[0])} can have no effect, since {why}.")
+        return plan, None
+
+    inline = flags.quant_cfg.startswith(("{", "["))
+    written = parse_settings(flags.quant_cfg, "--quant_cfg") if inline else flags.quant_cfg
+    scheme = parse_quant_cfg(written, flags.group_size)
+    chosen = assign(scheme, model.sites, find_attention(model.skeleton), flags.ignore)
+    if plan.is_quantized:
+        wanted, has = (chosen.weights, chosen.inputs, chosen.kv), (plan.weights, plan.inputs, plan.kv)
+        if wanted != has and (scheme.name != plan.quant_cfg or inline or flags.group_size or flags.ignore):
+            raise UserError(
+                f"--quant_cfg {scheme.name} differs from how {model.name} is already quantized ({plan.quant_cfg}), and "
+                "nothing is quantized twice. Leave out --quant_cfg, --group_size and --ignore, or start from the "
+                "original."
+            )
+        say(f"{model.name} is already quantized this way, so it is not calibrated again.")
+        return plan, None
+
+    strength, is_awq = flags.smoothing_strength, (flags.calib_algorithm or scheme.algorithm) == "awq"
+    if strength is not None and (strength > 1 or is_awq):
+        raise UserError(f"--smoothing_strength {strength} must be from 0 to 1, and not go with awq.")
+    plan = replace(plan, quant_cfg=scheme.name, weights=chosen.weights, inputs=chosen.inputs, kv=chosen.kv)
+    return replace(plan, left_alone=chosen.left_alone | _passed_over(model.skeleton, model.sites)), scheme
+
+
+def _passed_over(model: Any, sites: dict[str, Site]) -> dict[str, str]:
+    """The matrices that are no site, and why."""
+    known, stack = {site.parameter for site in sites.values()}, find_blocks(model)[0] + "."
+    others = [name for name, parameter in model.named_parameters() if parameter.ndim > 1 and name not in known]
+    why = {True: "not a linear layer", False: "outside the blocks"}
+    return {name.removesuffix(".weight"): why[name.startswith(stack)] for name in others}
+
+
+def _projections(flags: Settings, model: ModelFolder) -> list[str]:
+    ignored = ignored_by(flags.ignore, model.sites, find_attention(model.skeleton))
+    return [name for name in model.projections if name not in ignored]
+
+
+def layers_to_prune(flags: Settings, recipe: StageRecipe, model: ModelFolder) -> list[str]:
+    gradual = is_gradual(flags, recipe)
+    if not flags.sparsity:
+        if gradual or flags.prune_algorithm:
+            raise UserError(f"--{'prune_steps' if gradual else 'prune_algorithm'} needs a --sparsity, such as 2:4.")
+        return []
+    pattern, names = parse_sparsity(flags.sparsity), recipe.prune_layers or _projections(flags, model)
+    if gradual and (flags.prune_algorithm not in (None, "magnitude") or not flags.do_train):
+        raise UserError(
+            f"--prune_steps prunes by magnitude during training, so it cannot go with --prune_algorithm "
+            f"{flags.prune_algorithm or 'magnitude'} and --do_train {str(flags.do_train).lower()}. Leave one out."
+        )
+    if not names:
+        raise UserError(f"--ignore {' '.join(flags.ignore)} leaves no layer to prune. Ignore fewer.")
+    for name in names:
+        if (width := model.sites[name].shape[-1]) % (pattern.run or 1):
+            problem = f"--sparsity {flags.sparsity}: {pattern.run} does not divide the width of {name} ({width})."
+            raise UserError(f"{problem} Choose another pattern, or --ignore that layer.")
+    if model.plan.packed:
+        raise UserError(f"{model.name} is packed, so it cannot be pruned. Prune first, and --compress afterwards.")
+    return names
+
+
+def _with_existing_zeros(flags: Settings, recipe: StageRecipe, model: ModelFolder, plan: Plan) -> Plan:
+    """Only sparse_finetune.py takes zeros for masks: elsewhere they may just be weights that once rounded to zero."""
+    needs_masks = "recipe" in flags.taken and not flags.recipe
+    if plan.packed or (plan.masks and not recipe.keep_zeros_layers) or not (needs_masks or recipe.keep_zeros_layers):
+        return plan
+    candidates = [n for n in recipe.keep_zeros_layers or _projections(flags, model) if n not in model.plan.masks]
+    sparse = on_main(lambda: [name for name in candidates if _share_of_zeros(model, name) >= _SPARSE_FROM])
+    if not (masks := [name for name in model.sites if name in plan.masks or name in sparse]):
+        fix = "Pass --sparsity (2:4, or a fraction such as 0.5), a --recipe that prunes, or a pruned model."
+        raise UserError(f"{model.name} is dense, so there are no zeros to keep. {fix}")
+    if dense := [name for name in candidates if name not in masks]:
+        say(f"{len(dense)} layers have no zeros to keep and stay dense, such as {dense[0]}.")
+    return replace(plan, masks=masks, masks_from_zeros=sparse)
+
+
+def _share_of_zeros(model: ModelFolder, layer: str) -> float:
+    return float((model.read(f"{layer}.weight") == 0).float().mean())
+
+
+def warn_of_unkept_zeros(model: ModelFolder, plan: Plan) -> None:
+    stack, blocks = find_blocks(model.skeleton)
+    sample = [name for name in model.sites if name.startswith(f"{stack}.{len(blocks) // 2}.")][-1:]
+    if sample and not (plan.masks or model.plan.packed) and (zeros := _share_of_zeros(model, sample[0])) > 0.3:
+        fix = "first run sparse_finetune.py on it (--do_train false is enough), which stores its masks."
+        warn(f"{zeros:.0%} of {sample[0]} is zero, and this run will fill zeros in. If the model is pruned, {fix}")
+
+
+def _with_adapter(flags: Settings, model: ModelFolder, plan: Plan) -> Plan:
+    if flags.compress and not plan.weights:
+        raise UserError("--compress packs quantized weights, and there are none. Add a --quant_cfg, such as INT4_W.")
+    if not flags.do_train:
+        return plan
+    if plan.packed and not flags.lora:
+        raise UserError(
+            f"{'--compress packs the weights' if flags.compress else f'{model.name} is packed'}: only their codes are "
+            "kept, and codes take no gradient. Add --lora to train an adapter beside them, or work without --compress."
+        )
+    if plan.packed and plan.masks:
+        fix = "Train the sparse model with --lora and without --compress."
+        raise UserError(f"An adapter beside packed weights would fill in the pruned zeros. {fix}")
+    if flags.lora and plan.adapter:
+        has = {"lora_rank": plan.adapter.rank, "lora_alpha": plan.adapter.alpha}
+        changed = [name for name in has if name in flags.given and getattr(flags, name) != has[name]]
+        if flags.lora_target_modules and adapted_layers(flags.lora_target_modules, model.sites) != plan.adapter.layers:
+            changed.append("lora_target_modules")
+        if changed:
+            fix = "Leave it out."
+            raise UserError(f"--{changed[0]} differs from the adapter in {model.name}, which goes on training. {fix}")
+    elif flags.lora:
+        layers = adapted_layers(flags.lora_target_modules, model.sites)
+        return replace(plan, adapter=Adapter(flags.lora_rank, flags.lora_alpha, layers))
+    return plan

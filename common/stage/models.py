@@ -1,0 +1,211 @@
+"""A run's models: calibrated into `start/`, loaded to train or to teach, made to write text, or read for export."""
+
+import gc
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..calibration.blocks import SOLVERS, Calibration, Findings, calibrate_blocks, with_findings
+from ..data.batches import chosen_rows, dealt, in_batches, openings
+from ..data.rows import added_prefix
+from ..data.sources import cache_folder
+from ..exports.coded_model import CodedModel
+from ..model.language_model import LanguageModel, Placement, Trained, load_sharded
+from ..model.sampling import Sampling, sample_tokens
+from ..quant.plan import Plan, Reader
+from ..storage.hub import Access, empty_model
+from ..storage.model_folder import ModelFolder, open_model
+from ..storage.stage_files import LAYERS, as_planned, plan_from_json, with_fresh_tensors
+from ..storage.tensor_files import TensorFiles, write_file
+from ..system.compiling import agree_on_compiling
+from ..system.errors import UserError
+from ..system.files import holding, read_json, write_json, write_text
+from ..system.ranks import gather, joined, on_main, progress_bar, rank, say, stop_if_requested, together, world_size
+from ..training.steady_codes import away_from_edges
+from .flags import OWN_ROW_TOKENS, ModelFlags, Settings
+from .report import describe_plan
+from .run import Run
+
+_ROWS_AT_ONCE = 64
+
+
+def load_model(run: Run) -> LanguageModel:
+    """The calibrated model, sharded, with float32 masters for whatever will be trained."""
+    flags = run.flags
+    with holding(run.folder):
+        file = run.start_folder / "plan.json"
+        if run.calibration and not on_main(file.exists):
+            raise UserError(f"{run.start_folder} holds no calibrated model. Call calibrate(run) first.")
+        plan = on_main(lambda: plan_from_json(read_json(file))) if run.calibration else run.plan
+        read = together(lambda: starting_weights(run, plan))
+        was_solved = any(stage["flags"].get("calib_algorithm") in SOLVERS for stage in run.record()["stages"])
+        if was_solved and run.teacher is run.original and flags.label_loss_weight == 0 and not plan.adapter:
+            read = away_from_edges(read, plan)  # calibration had the same aim, so most of its codes are right
+        how = flags.picked(Placement)
+        trained = Trained(flags.scale_learning_rate > 0, bool(flags.gradient_checkpointing)) if flags.do_train else None
+        return _with_notices(load_sharded(empty_model(run.config, run.input.access), plan, read, how, trained), flags)
+
+
+def load_teacher(run: Run) -> LanguageModel | None:
+    if not run.teacher:
+        return None
+    with holding(run.folder):
+        teacher = load_frozen(run.teacher, run.flags)
+    return teacher if run.teacher is run.original else _with_notices(teacher, run.flags)
+
+
+def load_frozen(source: ModelFolder, flags: Settings) -> LanguageModel:
+    together(source.check_files)
+    return load_sharded(empty_model(source.config, source.access), source.plan, source.read, flags.picked(Placement))
+
+
+def _with_notices(model: LanguageModel, flags: Settings) -> LanguageModel:
+    name = type(model.model).__name__
+    if not model.chunks_logits:
+        say(f"{name} computes its logits in a way of its own, so they are taken whole. That needs more memory.")
+    if flags.packing and not model.packs:
+        say(f"Packed documents would see each other in {name}, so each gets a padded row. That is slower.")
+    return model
+
+
+@joined()
+def sample(
+    run: Run, model: LanguageModel, prompts: Sequence[Sequence[int]], max_new_tokens: int, temperature: float = 1.0
+) -> list[list[int]]:
+    """The model's answer to each prompt, through its end-of-sequence token and within --model_max_length.
+
+    Every rank must call this, with prompts of its own or none. In a step, the answers depend on the seed and the step.
+    """
+    tokenizer, longest = run.input.tokenizer, run.flags.model_max_length
+    lengths = [length for part in gather(list(map(len, prompts))) for length in part]
+    if wrong := [length for length in lengths if not 0 < length < longest]:
+        fix = f"Give from 1 to {longest - 1}, or raise --model_max_length."
+        raise UserError(f"sample() got a prompt of {wrong[0]} tokens. {fix}")
+    if max_new_tokens < 1 or temperature < 0:
+        fix = "Give at least 1 and 0."
+        raise UserError(f"sample() got max_new_tokens={max_new_tokens} and temperature={temperature}. {fix}")
+    named = getattr(run.config.get_text_config(), "eos_token_id", None)
+    ends = [tokenizer.eos_token_id, *(named if isinstance(named, list) else [named])]
+    how = Sampling(max_new_tokens, longest, temperature, ends, len(tokenizer))
+    *_, answers = [], *sample_tokens(model, prompts, how, partial(torch.rand, dtype=torch.float64))
+    return answers
+
+
+def open_served(flags: ModelFlags) -> CodedModel:
+    source = open_model(flags.model_name_or_path, Settings(**vars(flags)).picked(Access))
+    source.check_files()
+    return CodedModel(source)
+
+
+def calibrate(run: Run) -> None:
+    """Quantize and prune as the flags ask, if not yet done. Each block is a file, so an interrupted pass goes on."""
+    if not run.calibration:
+        return
+    with holding(run.folder):
+        if on_main((run.start_folder / "plan.json").exists):
+            return say(f"Calibration is already done, in {run.start_folder}.")
+        _write_blocks(run, run.calibration)
+        agree_on_compiling()
+        plan = on_main(lambda: reduce(with_findings, _findings(run), run.plan))
+        on_main(lambda: write_json(run.start_folder / "plan.json", asdict(plan)))
+    if plan.left_alone != run.plan.left_alone:
+        say(describe_plan(run, plan))
+
+
+def _write_blocks(run: Run, how: Calibration) -> None:
+    sites, plan = run.input.sites, replace(run.plan, packed=False, adapter=None)
+    read = with_fresh_tensors(run.input.read, run.input.plan, plan, sites, run.flags.seed)
+    blocks_done = on_main(lambda: len(list(run.start_folder.glob("block-*.safetensors")))) * how.is_sequential
+    finished = together(lambda: [as_planned(TensorFiles(run.start_folder).read, plan, sites)] if blocks_done else [])
+
+    def write(block: int | None, tensors: dict[str, Tensor], findings: Findings) -> None:
+        planned = as_planned(tensors.__getitem__, with_findings(run.plan, findings), sites)
+        file = run.start_folder / ("outside.safetensors" if block is None else f"block-{block:04}.safetensors")
+        write_file(file, {name: planned(name) for name in tensors}, {"findings": json.dumps(findings._asdict())})
+
+    model, batches = empty_model(run.config, run.input.access), _batches(run, how)[rank() :: world_size()]
+    for part in calibrate_blocks(model, plan, read, batches, how, finished * blocks_done):
+        on_main(partial(write, *part))
+
+
+def _batches(run: Run, how: Calibration) -> list[Tensor]:
+    if not how.reads_data(run.plan):
+        return [torch.arange(16)[None]]  # only to see which layers are called, and which share an input
+    flags, documents = run.flags, run.data.for_calibration
+    if len(documents) < flags.calib_size:
+        say(f"--calib_size {flags.calib_size} is lowered to {len(documents)}, the rows that there are.")
+    rows = chosen_rows(documents, flags.calib_size, flags.seed)
+    more = openings(rows, added_prefix(run.input.tokenizer), flags.seed) if how.solves_codes else []
+    return in_batches(rows + more)
+
+
+def _findings(run: Run) -> list[Findings]:
+    return [Findings(**json.loads(each["findings"])) for each in TensorFiles(run.start_folder).metadata]
+
+
+def starting_weights(run: Run, plan: Plan) -> Reader:
+    """The model before training: calibrated, with any new adapter, and packed if the plan says so."""
+    read: Reader = TensorFiles(run.start_folder).read if run.calibration else run.input.read
+    has, sites = replace(plan, adapter=None) if run.calibration else run.input.plan, run.input.sites
+    return with_fresh_tensors(as_planned(read, plan, sites), has, plan, sites, run.flags.seed)
+
+
+def calibrated_errors(run: Run) -> dict[str, float]:
+    """Each layer's output error, from this stage's calibration or an earlier one's."""
+    if run.calibration:
+        return {name: error for findings in _findings(run) for name, error in findings.output_errors.items()}
+    layers = read_json(run.input.folder / LAYERS) if (run.input.folder / LAYERS).exists() else {}
+    return {name: layer["output_error"] for name, layer in layers.items() if layer.get("output_error") is not None}
+
+
+def with_own_text(run: Run) -> Settings:
+    """With no --dataset, the original writes its own text (Liu et al., LLM-QAT). Returns flags that name it as data.
+
+    The run keeps a copy, since other hardware would sample other text.
+    """
+    flags, original, rows = run.flags, run.original, run.flags.own_rows
+    length = min(OWN_ROW_TOKENS, flags.model_max_length)
+    identity = [original.name, original.fingerprint(), str(original.config.dtype), flags.seed, length]
+    cache = cache_folder(flags.cache_dir) / "own-text" / hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:24]
+    kept = {split: run.folder / "own-text" / f"{split}.jsonl" for split in rows if rows[split]}
+    cached = {split: cache / f"{split}-{rows[split]}.jsonl" for split in kept}
+
+    if missing := on_main(lambda: {s: rows[s] for s in kept if not (kept[s].exists() or cached[s].exists())}):
+        written = _write_rows(load_frozen(original, flags), run.input.tokenizer, missing, length, flags.seed)
+        gc.collect()  # FSDP2's reference cycles would keep the model
+        for split in missing:
+            on_main(partial(write_text, cached[split], written[split]))
+    for split in on_main(lambda: [each for each in kept if not kept[each].exists()]):
+        on_main(partial(write_text, kept[split], on_main(cached[split].read_text)))
+    eval_dataset = [str(kept["eval"])] if "eval" in kept else flags.eval_dataset
+    return flags.having(dataset=[str(kept["train"])], eval_dataset=eval_dataset)
+
+
+def _write_rows(model: LanguageModel, tokenizer: Any, rows: dict[str, int], length: int, seed: int) -> dict[str, str]:
+    """Each split as JSON lines. Batches are cut and seeded the same way for any number of ranks."""
+    jobs = [(split, start) for split in rows for start in range(0, rows[split], _ROWS_AT_ONCE)]
+    ordinary = np.setdiff1d(np.arange(len(tokenizer)), list(tokenizer.added_tokens_decoder))
+    opening, how = added_prefix(tokenizer)[: length - 2], Sampling(length, length, vocabulary=len(tokenizer))
+
+    done, turns = {}, dealt(jobs, 1)
+    with progress_bar("writing text", len(turns) * (length - len(opening) - 1)) as progress:
+        for mine in turns:
+            split, start = (mine or jobs)[0]
+            random = np.random.RandomState([seed, split == "eval", start])
+            # A random first token spreads the rows over topics.
+            firsts = random.choice(ordinary, min(_ROWS_AT_ONCE, rows[split] - start) if mine else 0).tolist()
+            for answers in sample_tokens(model, [[*opening, first] for first in firsts], how, random.rand):  # noqa: B007
+                stop_if_requested()
+                progress.update()
+            if mine:
+                lines = ({"input_ids": [*opening, first, *rest]} for first, rest in zip(firsts, answers, strict=True))
+                done[split, start] = "".join(json.dumps(line) + "\n" for line in lines)
+    done = {job: text for part in gather(done) for job, text in part.items()}
+    return {split: "".join(done[job] for job in jobs if job[0] == split) for split in rows}

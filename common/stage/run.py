@@ -1,0 +1,70 @@
+"""Everything that is decided about a run before any weights load."""
+
+import copy
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from ..calibration.blocks import Calibration
+from ..data.selection import Data
+from ..model.architecture import find_blocks
+from ..quant.plan import Plan
+from ..schemes.modifiers import StageRecipe
+from ..storage.model_folder import ModelFolder
+from ..system.files import FORMAT_VERSION
+from ..training.loop import Training
+from .flags import Settings
+from .layer_plan import untied_by
+
+
+@dataclass(frozen=True)
+class Run:
+    flags: Settings
+    recipe: StageRecipe  # what a recipe says beyond flags
+    input: ModelFolder
+    original: ModelFolder
+    teacher: ModelFolder | None
+    plan: Plan  # a loaded model's own plan also has what calibration found out
+    data: Data
+    calibration: Calibration | None
+    training: Training
+    settings: dict[str, Any]  # run.json
+    checkpoint: Path | None = None  # to resume from
+    metrics: dict[str, Any] = field(default_factory=lambda: {"steps": 0})  # the one thing that the run adds to
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.flags.output_dir)
+
+    @property
+    def start_folder(self) -> Path:
+        """The calibrated weights, from which training starts."""
+        return self.folder / "start"
+
+    @property
+    def steps(self) -> int:
+        return self.training.steps
+
+    @cached_property
+    def watched(self) -> list[str]:
+        """The modules whose outputs --block_loss_weight compares."""
+        if not (self.teacher and self.flags.block_loss_weight):
+            return []
+        stack, blocks = find_blocks(self.input.skeleton)
+        return self.recipe.distill_modules or [f"{stack}.{index}" for index in range(len(blocks))]
+
+    @cached_property
+    def config(self) -> Any:
+        config = copy.deepcopy(self.input.config)
+        if untied_by(self.plan, self.input):
+            config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+        return config
+
+    def record(self) -> dict[str, Any]:
+        """nanoqat.json, but for the hash of the codes."""
+        moved = self.flags.original_model
+        first = {"original_model": self.original.name, "revision": self.original.revision} if moved else {}
+        stages = [*self.input.record["stages"], {"script": self.settings["script"], "flags": self.settings}]
+        kept = {key: self.input.record[key] for key in ("original_model", "revision", "dtype")}
+        return {"format_version": FORMAT_VERSION, **kept, **first, "quant_cfg": self.plan.quant_cfg, "stages": stages}

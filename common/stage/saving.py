@@ -1,0 +1,92 @@
+"""What a run writes of its model: the finished stage, and what makes a checkpoint a model that others can open."""
+
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from ..model.language_model import LanguageModel
+from ..quant.plan import Plan
+from ..storage.adapters import adapter_tensors, write_adapter
+from ..storage.stage_files import LAYERS, PLAN, write_stage_tensors
+from ..system.device import peak_bytes
+from ..system.errors import why_missing
+from ..system.files import holding, remove, unlock, write_json, write_text
+from ..system.ranks import gather, on_main, say
+from ..training.checkpoints import Checkpoints
+from ..training.pruning import MaskSchedule
+from .log import draw_report, read_log
+from .models import calibrated_errors
+from .report import closing_words, layer_table, stage_readme
+from .run import Run
+
+
+def save(run: Run, model: LanguageModel) -> None:
+    """The weights, then the figures, and last nanoqat.json, which marks the stage as finished."""
+    with holding(run.folder):
+        on_main(lambda: remove(run.folder, "model*.safetensors*", "quantization", "masks"))
+        codes_hash, layers = write_stage_tensors(run.folder, model, run.input.skeleton)
+        _save_adapter(run, model, run.folder)
+        eligible = [layer for name, layer in layers.items() if name in run.input.projections]
+        total = sum(layer["parameters"] for layer in eligible) or 1
+        run.metrics["peak_memory_gb"] = max(gather(peak_bytes())) / 1e9
+        run.metrics["sparsity"] = sum(layer["pruned"] for layer in eligible) / total
+        run.metrics["quantized"] = sum(layer["parameters"] for layer in eligible if layer["format"]) / total
+        on_main(lambda: _finish(run, model.plan, layers, codes_hash))
+        run.metrics.update(on_main(lambda: run.metrics))
+
+
+def _finish(run: Run, plan: Plan, layers: dict[str, dict[str, Any]], codes_hash: str) -> None:
+    stored = replace(plan, adapter=plan.adapter if plan.packed else None, masks_from_zeros=[])
+    write_json(run.folder / PLAN, asdict(stored))
+    errors = {name: error for name, error in calibrated_errors(run).items() if name in layers}
+    for name, error in errors.items():
+        layers[name]["output_error"] = error
+    write_json(run.folder / LAYERS, layers)
+    run.input.save_config_and_tokenizer(run.folder, run.config)
+    if run.recipe.text:
+        write_text(run.folder / "recipe" / "recipe.yaml", run.recipe.text)
+    write_json(run.folder / "metrics.json", run.metrics)
+    if no_picture := why_missing("matplotlib", "report.png"):
+        say(no_picture)
+    else:
+        draw_report(run.folder / "report.png", read_log(run.folder), run.metrics, errors)
+    write_text(run.folder / "README.md", stage_readme(run, plan, no_picture))
+    write_json(run.folder / "nanoqat.json", run.record() | {"codes_sha256": codes_hash})
+    remove(run.folder, "own-text", *([] if plan.adapter else ["start"]))  # an adapter's checkpoints need start/
+    unlock(run.folder)
+    if plan.masks:
+        say(layer_table(run, layers))
+    say(closing_words(run.folder, run.metrics))
+
+
+def checkpoints_of(run: Run, model: LanguageModel) -> Checkpoints:
+    """With an adapter, what is frozen and stored elsewhere is not repeated."""
+    frozen, leave_out = None, set()
+    if model.plan.adapter:
+        its_input = {"model": run.input.name, "revision": run.input.revision}
+        frozen = {"folder": run.start_folder.name} if run.calibration else its_input
+        stored = model.plan.masks if run.calibration else run.input.plan.masks
+        is_fixed = run.training.masks == MaskSchedule()
+        new_masks = {f"{name}.mask" for name in model.plan.masks if not (is_fixed and name in stored)}
+        leave_out = {name for name, tensor in model.tensors.items() if not tensor.requires_grad} - new_masks
+
+    def describe(folder: Path) -> dict[str, Any]:
+        _save_adapter(run, model, folder)
+        on_main(lambda: run.input.save_config_and_tokenizer(folder, run.config))
+        return {"record": run.record(), "plan": asdict(model.plan), "frozen": frozen}
+
+    return Checkpoints(run.folder, run.flags.save_total_limit, run.checkpoint, leave_out, describe)
+
+
+def _save_adapter(run: Run, model: LanguageModel, folder: Path) -> None:
+    if not (adapter := run.plan.adapter):
+        return
+    tensors = adapter_tensors(adapter, run.input.sites, model.read)
+    start = "the calibrated weights in the run's `start/`" if run.calibration else "the run's input model"
+    note = (
+        "It is added to the product of the packed weights of the folder above. export.py writes both for serving."
+        if run.plan.packed
+        else f"It applies to {start}, inside the mask and the quantizer. It is here for inspection: a finished stage's "
+        "weights already contain it, and on another base it does not give the trained model. Use export.py for that."
+    )
+    on_main(lambda: write_adapter(folder / "adapter_model", adapter, run.input.sites, tensors, run.input.name, note))

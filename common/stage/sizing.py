@@ -1,0 +1,107 @@
+"""The memory and disk that a run needs, from the model's shapes alone."""
+
+import math
+import shutil
+from typing import Any, NamedTuple
+
+from ..model.architecture import find_blocks, find_sites
+from ..quant.plan import Plan
+from ..system.device import LOGITS_PER_CHUNK, device
+from ..system.files import existing_parent
+from ..system.ranks import warn, world_size
+from .flags import OWN_ROW_TOKENS, Settings
+from .run import Run
+
+
+class Needs(NamedTuple):
+    """In bytes. The first four are one rank's memory."""
+
+    memory: float
+    shards: float  # weights, gradients and optimizer state
+    working: float  # gathered blocks, activations and logits
+    calibration: float
+    checkpoint: float
+    stage: float
+
+
+def estimate(
+    model: Any, plan: Plan, flags: Settings, ranks: int, tokens: int, teacher: Any, device_type: str, calibrates: bool
+) -> Needs:
+    """`model` and `teacher` have no weights. `tokens` is what one rank's batch holds."""
+    config, size = model.config.get_text_config(), 2 if flags.bf16 else 4
+    (stack, blocks), sites = find_blocks(model), find_sites(model)
+    total, block = model.num_parameters(), max(sum(p.numel() for p in block.parameters()) for block in blocks)
+    outside = total - sum(parameter.numel() for parameter in blocks.parameters())
+    count = {name: math.prod(site.shape) for name, site in sites.items()}
+
+    scales = sum(math.prod(spec.scale_shape(sites[name].shape)) for name, spec in plan.weights.items())
+    stored = total * size + scales * size + sum(count[name] for name in plan.masks)
+    if plan.packed:
+        stored -= sum(count[name] * (size - spec.grid.bits / 8) for name, spec in plan.weights.items())
+    adapter = 0
+    for name in plan.adapter.layers if plan.adapter else []:
+        *experts, rows, columns = sites[name].shape
+        adapter += math.prod(experts) * (rows + columns) * (plan.adapter.rank if plan.adapter else 0)
+    trained = ((adapter or total) + scales * (flags.scale_learning_rate > 0)) * flags.do_train
+    frozen = stored - (total * size if trained and not adapter else 0)
+
+    # A trained number is a float32 master, a gradient and two moments. The original, loaded to evaluate, takes the
+    # place of the gradients unless it is there as the teacher.
+    others = teacher.num_parameters() * size if teacher else 0
+    shards = frozen + 12 * trained + others + max(4 * trained, total * size * (flags.do_eval and not teacher))
+    shards /= flags.shard_size or ranks
+
+    # Backward keeps each layer's input and output. An expert sees its share of the tokens.
+    first = [site for name, site in sites.items() if name.startswith(f"{stack}.0.")]
+    chosen = getattr(config, "num_experts_per_tok", 1)
+    per_block = tokens * size * sum(sum(site.shape[-2:]) * (chosen if site.kind == "expert" else 1) for site in first)
+    kept = per_block * len(blocks)
+    if flags.gradient_checkpointing:
+        kept = tokens * size * config.hidden_size * len(blocks) + per_block
+    gathered = (outside + 2 * block) * size * (2 if teacher or flags.do_eval else 1)
+    reducing = (outside + block) * (size + 4) if trained and not adapter else 0
+    logits = min(tokens * config.vocab_size, LOGITS_PER_CHUNK[device_type]) * 12
+    working = gathered + reducing + per_block + kept * flags.do_train + logits
+
+    hessians = sum(math.prod(site.shape[:-2]) * site.shape[-1] ** 2 for site in first)
+    largest = max((math.prod(site.shape) for site in first), default=0)
+    calibration = ((outside + block) * size + 12 * hessians + 20 * largest) * calibrates
+    checkpoint = 12 * trained + (0 if adapter else frozen)
+    return Needs(max(shards + working, calibration), shards, working, calibration, checkpoint, stored)
+
+
+def needs_of(run: Run) -> Needs:
+    lengths = run.data.for_calibration.lengths
+    row = run.flags.row_length or (int(lengths.max()) if run.flags.dataset else OWN_ROW_TOKENS)
+    rows = run.flags.per_device_train_batch_size if run.flags.do_train else run.flags.per_device_eval_batch_size
+    teacher = run.teacher.skeleton if run.teacher else None
+    rest = device().type, run.calibration is not None
+    return estimate(run.input.skeleton, run.plan, run.flags, world_size(), rows * row, teacher, *rest)
+
+
+def disk_bytes(run: Run) -> float:
+    """At its fullest: the calibrated start, the result, and the checkpoints kept plus the one being written."""
+    flags, needs = run.flags, needs_of(run)
+    planned = run.steps // flags.save_steps if flags.save_steps else 0
+    most = flags.save_total_limit + 1 if flags.save_total_limit else max(planned, 1)
+    checkpoints = min(max(planned, flags.do_train), most)  # a signal or the clock can always ask for one
+    return needs.stage * (2 if run.calibration else 1) + needs.checkpoint * checkpoints
+
+
+def describe_needs(run: Run) -> str:
+    needs, ranks = needs_of(run), run.flags.shard_size or world_size()
+    memory, shards, working, calibration, checkpoint, _, disk = (f"{n / 1e9:.2f} GB" for n in (*needs, disk_bytes(run)))
+    return (
+        f"Memory per rank: about {memory} beyond the interpreter's own, with the model sharded over {ranks} "
+        "(--shard_size N shows it for N).\n"
+        f"  {shards} of shards{' in host memory' * run.flags.cpu_offload} and {working} to work in; {calibration} to "
+        f"calibrate.\nDisk: about {disk}" + (f"; a checkpoint is {checkpoint}." if run.flags.do_train else ".")
+    )
+
+
+def warn_if_disk_is_short(run: Run) -> None:
+    used = sum(path.stat().st_size for path in run.folder.rglob("*") if path.is_file())
+    needed, free = disk_bytes(run) - used, shutil.disk_usage(existing_parent(run.folder)).free
+    if needed > free:
+        fix = "Free some space, lower --save_total_limit, or choose another --output_dir."
+        warn(f"the disk of {run.folder} has {free / 1e9:.3g} GB free, and this run needs {needed / 1e9:.3g} GB. {fix}")

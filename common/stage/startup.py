@@ -1,0 +1,212 @@
+"""Open a run, or one for each stage of a recipe: make every check that costs seconds before work that costs hours."""
+
+import gc
+import json
+import os
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import replace
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..data.selection import Data, DataSettings, describe_row, prepare_data
+from ..schemes.modifiers import StageRecipe, settings_from
+from ..schemes.recipe_fields import ModelNames
+from ..schemes.recipes import read_recipe
+from ..storage.hub import Access
+from ..storage.model_folder import ModelFolder, open_model, open_original
+from ..storage.stage_files import plan_fingerprint
+from ..system.compiling import set_compiling
+from ..system.errors import UserError
+from ..system.files import FORMAT_VERSION, check_output_dir, holding, lock, read_json, remove, write_json
+from ..system.ranks import joined, on_main, say, together
+from . import resuming
+from .flags import ModelFlags, Settings, output_dir_of
+from .layer_plan import layers_to_prune, make_plan, warn_of_unkept_zeros
+from .models import with_own_text
+from .report import closing_words, describe_start, describe_work
+from .resuming import clear_results
+from .run import Run
+from .settings import as_asked, calibration_for, for_compression, for_model, is_gradual, training_for
+from .sizing import describe_needs, warn_if_disk_is_short
+
+_FOR_THE_RECIPE_ALONE = ("sparsity", "prune_algorithm", "prune_steps", "quant_cfg", "ignore", "group_size")
+
+
+@joined()
+def open_run(script_flags: ModelFlags, recipe: StageRecipe | None = None) -> Run | None:
+    """Returns None when there is nothing to do: after --dry_run, or when the run is already finished."""
+    gc.collect()  # FSDP2's reference cycles would keep an earlier stage's models
+    recipe = recipe or StageRecipe()
+    asked = as_asked(script_flags, recipe)
+    folder, inputs = Path(asked.output_dir), (asked.model_name_or_path, asked.original_model, asked.teacher_model)
+    if not (asked.recipe and Path(asked.model_name_or_path).parent == folder / "stages"):  # a recipe's own stages
+        on_main(lambda: check_output_dir(asked.output_dir, inputs, asked.overwrite_output_dir))
+    earlier = on_main(lambda: resuming.earlier_settings(asked))
+    flags = resuming.as_begun(asked, earlier) if earlier else asked
+    if earlier and on_main((folder / "nanoqat.json").exists) and not flags.overwrite_output_dir:
+        say(f"{folder} is already finished; --overwrite_output_dir would run it again.")
+        say(closing_words(folder, read_json(folder / "metrics.json")))
+        return None
+    if earlier:
+        resuming.check_same_batch(flags, earlier)
+
+    run = _decide(flags, recipe, asked, earlier)
+    reads_rows = flags.do_eval or (run.calibration and run.calibration.reads_data(run.plan))
+    writes_text = not flags.dataset and (flags.do_train or bool(reads_rows and not flags.eval_dataset))
+    say(describe_work(run, writes_text))
+    for model in filter(None, (run.input, run.original, run.teacher)):
+        if not (flags.dry_run and model.revision):  # weights on the hub are not fetched for a dry run
+            together(model.check_files)
+    if flags.dry_run:
+        if documents := run.data.for_calibration:
+            say(f"\nThe first row:\n{describe_row(documents[0], run.input.tokenizer)}\n")
+        say(describe_needs(run))
+        warn_if_disk_is_short(run)
+        say("That was --dry_run: no weights were loaded, and nothing was written to --output_dir.")
+        return None
+
+    on_main(lambda: warn_of_unkept_zeros(run.input, run.plan))
+    with holding(folder):
+        run = _claim_folder(run, earlier)
+        if flags.full_determinism:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            torch.use_deterministic_algorithms(True)
+        set_compiling(flags.torch_compile)
+        return replace(run, data=_read_data(with_own_text(run), run.input)) if writes_text else run
+
+
+def _decide(flags: Settings, recipe: StageRecipe, asked: Settings, earlier: dict[str, Any] | None) -> Run:
+    # A resume reads the revision that the run began with, whatever the hub has now.
+    access, revision = flags.picked(Access), earlier["input_revision"] if earlier else None
+    model = together(lambda: open_model(flags.model_name_or_path, access, revision=revision))
+    say(describe_start(asked, model))
+    flags = for_model(flags, model)
+    pruned = layers_to_prune(flags, recipe, model)
+    plan, scheme = make_plan(flags, recipe, model, pruned)
+    original, teacher = together(partial(_open_original_and_teacher, flags, model))
+    data = _read_data(flags, model)
+    flags = for_compression(flags, plan, scheme, is_gradual(flags, recipe), data, teacher is original)
+
+    calibration = calibration_for(flags, recipe, model, pruned, quantizes=scheme is not None)
+    training = training_for(flags, recipe, data, plan, pruned, teacher is original)
+
+    used = {"script": flags.script_name} | {name: getattr(flags, name) for name in flags.taken}
+    settings = used | {
+        "format_version": FORMAT_VERSION,
+        "given": [name for name in flags.taken if name in flags.given],
+        "unresolved": {name: getattr(asked, name) for name in flags.taken if getattr(asked, name) != used[name]},
+        "ramps_scales": flags.ramps_scales,
+        "global_batch_size": flags.global_batch_size,
+        "resume_from_checkpoint": flags.resume_from_checkpoint and str(Path(flags.resume_from_checkpoint)),
+        "started": earlier["started"] if earlier else on_main(lambda: datetime.now(UTC).isoformat(timespec="seconds")),
+        "input_revision": model.revision,
+        "plan_fingerprint": plan_fingerprint(plan),
+        "data_fingerprint": data.fingerprint,
+    }
+    return Run(flags, recipe, model, original, teacher, plan, data, calibration, training, settings)
+
+
+def _read_data(flags: Settings, model: ModelFolder) -> Data:
+    return prepare_data(flags.picked(DataSettings), model.tokenizer, model.config.get_text_config().vocab_size)
+
+
+def _open_original_and_teacher(flags: Settings, model: ModelFolder) -> tuple[ModelFolder, ModelFolder | None]:
+    has_data = flags.dataset or (flags.eval_dataset and not flags.do_train)
+    needs_original = flags.do_eval or flags.teacher_model == "self" or flags.original_model or not has_data
+    original = open_original(model, flags.original_model) if needs_original else model
+    if not (flags.teacher_model and flags.do_train):
+        return original, None
+    is_self = flags.teacher_model == "self"
+    teacher = original if is_self else open_model(flags.teacher_model, model.access, "--teacher_model")
+    ours, theirs = model.tokenizer.get_vocab(), teacher.tokenizer.get_vocab()
+    if ours != theirs:
+        token = min(set(ours.items()) ^ set(theirs.items()), key=lambda item: item[::-1])[0]
+        raise UserError(
+            f"--teacher_model {teacher.name} has another tokenizer than {model.name} ({token!r} is id "
+            f"{theirs.get(token)} there and {ours.get(token)} here). Choose a teacher with the same tokenizer."
+        )
+    if flags.block_loss_weight and model.projections != teacher.projections:
+        problem = f"--block_loss_weight compares blocks one by one, and those of {teacher.name} differ"
+        raise UserError(f"{problem} from the student's in number or width. Set it to 0, or use --teacher_model self.")
+    return original, original if teacher.name == original.name else teacher
+
+
+def _claim_folder(run: Run, earlier: dict[str, Any] | None) -> Run:
+    settings, checkpoint = run.settings | {"input_fingerprint": on_main(run.input.fingerprint)}, None
+    if earlier:
+        resuming.check_same_inputs(settings, earlier)
+        checkpoint = resuming.checkpoint_to_resume(run.flags, run.folder)
+
+    def prepare() -> None:
+        if run.flags.overwrite_output_dir or not earlier:
+            resuming.clear_results(run.folder, keep=run.input.name)
+        remove(run.folder, "*.partial")
+        write_json(run.folder / "run.json", settings)
+        if checkpoint:
+            resuming.adopt_checkpoint(checkpoint, run.folder)
+        warn_if_disk_is_short(run)
+
+    on_main(prepare)
+    return replace(run, settings=settings, checkpoint=checkpoint)
+
+
+def recipe_stages(flags: Any) -> Iterator[tuple[Any, StageRecipe]]:
+    """The flags and further settings of each run that the command stands for: just one, without a recipe."""
+    if not flags.recipe:
+        if flags.recipe_stage or flags.recipe_args:
+            raise UserError("--recipe_stage and --recipe_args have no effect without a --recipe. Add one.")
+        yield flags, StageRecipe()
+        return
+
+    flags = replace(flags, output_dir=output_dir_of(flags))
+    stages, folder = read_recipe(flags.recipe, flags.recipe_args, flags.recipe_stage), Path(flags.output_dir)
+    with joined():
+        model = together(lambda: open_model(flags.model_name_or_path, Settings(**vars(flags)).picked(Access)))
+    modules = {name: tuple(c.__name__ for c in type(module).__mro__) for name, module in model.skeleton.named_modules()}
+    modules |= {name: ("Linear",) for name, site in model.sites.items() if site.kind == "expert"}
+    settings = [settings_from(stage.content, stage.where, ModelNames(model.sites, modules)) for stage in stages]
+    runs = [_stage_flags(flags, stage.name, decided) for stage, decided in zip(stages, settings, strict=True)]
+    for index in range(len(stages) - 1):
+        runs[index].output_dir = runs[index + 1].model_name_or_path = str(folder / "stages" / str(index + 1))
+    for index, stage_flags in enumerate(runs):
+        stage_flags.recipe = stages[index].text  # so that a resume notices a changed recipe
+        stage_flags.overwrite_output_dir &= len(stages) == 1
+
+    is_chain = len(stages) > 1 and not flags.dry_run
+    is_finished = is_chain and on_main(lambda: _claim(flags, folder))
+    with holding(folder) if is_chain and not is_finished else nullcontext():
+        for index in range(len(stages) - 1 if is_finished else 0, 1 if flags.dry_run else len(stages)):
+            say("\n".join([f"\nRecipe stage {stages[index].name}", *stages[index].notices, *settings[index].notices]))
+            yield runs[index], replace(settings[index], text="".join(stage.text for stage in stages[: index + 1]))
+    if flags.dry_run and len(stages) > 1:
+        say("Later stages were checked against the model's layers, and start from this one's output.")
+    if not (flags.lora or flags.dry_run):  # an adapter's checkpoints refer to the stage before
+        on_main(lambda: remove(folder, "stages"))
+
+
+def _stage_flags(flags: Any, name: str, settings: StageRecipe) -> Any:
+    decided = {key: json.dumps(value) if isinstance(value, dict) else value for key, value in settings.flags.items()}
+    for key in flags.given.intersection([*_FOR_THE_RECIPE_ALONE, *decided]):
+        if key != "do_train" and getattr(flags, key) != decided.get(key):
+            raise UserError(f"--{key} {getattr(flags, key)} is for the recipe to decide (stage {name}). Put it there.")
+    if settings.distill_modules is not None and not flags.teacher_model:
+        raise UserError(f"Stage {name} of the recipe distils, and needs a --teacher_model; `self` is the dense model.")
+    return replace(flags, **decided)
+
+
+def _claim(flags: Any, folder: Path) -> bool:
+    """Earlier stages write below the last one's directory. Returns whether that one is already finished."""
+    check_output_dir(flags.output_dir, (flags.model_name_or_path, flags.original_model), flags.overwrite_output_dir)
+    if (folder / "nanoqat.json").exists() and not flags.overwrite_output_dir:
+        return True
+    lock(folder)
+    if flags.overwrite_output_dir:
+        clear_results(folder)
+    if flags.overwrite_output_dir or not (folder / "run.json").exists():
+        write_json(folder / "run.json", {"unresolved": {}})
+    return False

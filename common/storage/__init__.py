@@ -1,0 +1,1 @@
+"""From model folders, the hub, adapters and checkpoints to tensors by name, and back."""

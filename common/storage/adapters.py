@@ -1,0 +1,99 @@
+"""LoRA adapters as peft names and stores them. peft takes seconds to import, so only runs with an adapter do."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..quant.plan import Adapter, Reader, Site
+from ..system.errors import UserError, did_you_mean
+from ..system.files import read_json, write_text
+from .tensor_files import TensorFiles, write_file
+
+_PLAIN_LORA_ONLY = (
+    *("use_dora", "lora_bias", "modules_to_save", "rank_pattern", "alpha_pattern", "layer_replication"),
+    *("trainable_token_indices", "alora_invocation_tokens", "use_qalora"),
+)
+
+
+def adapted_layers(targets: list[str], sites: dict[str, Site]) -> list[str]:
+    from peft import LoraConfig
+    from peft.tuners.tuners_utils import check_target_module_exists
+
+    projections = [name for name, site in sites.items() if site.role == "projection"]
+    chosen = set() if targets else set(projections)
+    for target in (part for value in targets for part in value.split(",")):
+        config = LoraConfig(target_modules=[target])
+        matched = [name for name in projections if target == "all-linear" or check_target_module_exists(config, name)]
+        if not matched:
+            endings = sorted({name.rpartition(".")[2] for name in projections})
+            hint = f"{did_you_mean(target, endings)} This model has {', '.join(endings)}."
+            raise UserError(f"--lora_target_modules {target} matches no projection.{hint}")
+        chosen.update(matched)
+    return [name for name in projections if name in chosen]
+
+
+def _peft_names(layers: list[str], sites: dict[str, Site]) -> dict[str, str]:
+    """peft wraps an experts module once for each of its parameters, so the earlier ones end up deeper."""
+    names = {}
+    for index, layer in enumerate(layers):
+        path = layer
+        if sites[layer].kind == "expert":
+            path = layer.rpartition(".")[0]
+            path += ".base_layer" * sum(later.rpartition(".")[0] == path for later in layers[index + 1 :])
+        names[layer] = f"base_model.model.{path}"
+    return names
+
+
+def adapter_tensors(adapter: Adapter, sites: dict[str, Site], read: Reader) -> dict[str, torch.Tensor]:
+    tensors: dict[str, torch.Tensor] = {}
+    for layer, name in _peft_names(adapter.layers, sites).items():
+        lora_A, lora_B = read(f"{layer}.lora_A").cpu(), read(f"{layer}.lora_B").cpu()
+        if sites[layer].kind == "expert":
+            lora_A, lora_B = lora_A.flatten(0, 1), lora_B.permute(1, 2, 0).flatten(1)
+        tensors |= {f"{name}.lora_A.weight": lora_A, f"{name}.lora_B.weight": lora_B}
+    return tensors
+
+
+def write_adapter(
+    folder: Path, adapter: Adapter, sites: dict[str, Site], tensors: dict[str, torch.Tensor], base: str, note: str
+) -> None:
+    from peft import LoraConfig
+
+    experts = [name for name in adapter.layers if sites[name].kind == "expert"]
+    write_file(folder / "adapter_model.safetensors", tensors)
+    alpha = int(adapter.alpha) if float(adapter.alpha).is_integer() else adapter.alpha
+    config = {"task_type": "CAUSAL_LM", "base_model_name_or_path": base, "r": adapter.rank, "lora_alpha": alpha}
+    config |= {"target_modules": [n for n in adapter.layers if n not in experts], "target_parameters": experts or None}
+    is_transposed = any(sites[name].kind == "conv1d" for name in adapter.layers)
+    LoraConfig(**config, fan_in_fan_out=is_transposed, inference_mode=True).save_pretrained(str(folder))
+    write_text(folder / "README.md", f"# LoRA adapter\n\n{note}\n")
+
+
+def read_adapter(folder: Path, sites: dict[str, Site]) -> tuple[Adapter, Reader]:
+    """A peft folder as our adapter, and a reader of its `<layer>.lora_A` and `<layer>.lora_B`."""
+    config: dict[str, Any] = read_json(folder / "adapter_config.json")
+    merge_first = "Merge it with peft's merge_and_unload(), and pass the merged model."
+    unusual = [key for key in _PLAIN_LORA_ONLY if config.get(key)]
+    if config.get("peft_type") != "LORA" or unusual:
+        kind = ", ".join(unusual) or config.get("peft_type")
+        raise UserError(f"{folder} is not a plain LoRA adapter ({kind}). {merge_first}")
+
+    files, targets = TensorFiles(folder), config.get("target_parameters") or []
+    wrapped = {name for name in sites if f"base_model.model.{name}.lora_A.weight" in files.names}
+    experts = {name for name in sites for target in targets if f".{name}".endswith(f".{target}")}
+    layers = [name for name in sites if name in wrapped or (name in experts and sites[name].kind == "expert")]
+    names = _peft_names(layers, sites)
+    if odd := sorted(files.names ^ {f"{name}.lora_{side}.weight" for name in names.values() for side in "AB"}):
+        raise UserError(f"The adapter in {folder} does not fit its base model at {odd[0]}. {merge_first}")
+    rank = config["r"]
+
+    def read(name: str) -> torch.Tensor:
+        layer, _, key = name.rpartition(".")
+        tensor = files.read(f"{names[layer]}.{key}.weight")
+        if sites[layer].kind != "expert":
+            return tensor
+        return tensor.unflatten(0, (-1, rank)) if key == "lora_A" else tensor.unflatten(1, (rank, -1)).permute(2, 0, 1)
+
+    return Adapter(rank, config["lora_alpha"] * (math.sqrt(rank) if config.get("use_rslora") else 1), layers), read

@@ -1,0 +1,180 @@
+"""The plan and the tensors of a stage: how they are stored, and how they change on the way from and to training."""
+
+import hashlib
+import json
+import math
+import zlib
+from collections.abc import Container
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..model.architecture import find_sites
+from ..model.language_model import LanguageModel
+from ..model.projection import TRAINING_ONLY, merged_weight
+from ..quant.formats import Spec
+from ..quant.plan import Adapter, Plan, Reader, Site
+from ..quant.quantizers import dequantize, learned_scale, pack, per_weight, stored_codes, to_fields
+from ..system.ranks import on_main
+from .tensor_files import TensorWriter, to_disk
+
+# Where a stage keeps each kind of tensor that a plain transformers model does not have.
+SUBFOLDERS = dict.fromkeys(["scale", "zero_point", "global_scale", "input_scale", "kv_scales"], "quantization")
+SUBFOLDERS |= {"mask": "masks", "lora_A": "adapter_model", "lora_B": "adapter_model"}
+PLAN, LAYERS = "quantization/plan.json", "quantization/layers.json"
+
+
+def plan_from_json(saved: dict[str, Any]) -> Plan:
+    specs = {key: {name: Spec(**spec) for name, spec in saved[key].items()} for key in ("weights", "inputs", "kv")}
+    values: dict[str, Any] = saved | specs | {"adapter": saved["adapter"] and Adapter(**saved["adapter"])}
+    return Plan(**values)
+
+
+def plan_fingerprint(plan: Plan) -> str:
+    """A resume compares it. So the names and order of a plan's fields, and its English reasons, are a stored format."""
+    return hashlib.sha256(json.dumps(asdict(plan)).encode()).hexdigest()[:16]
+
+
+@torch.no_grad()
+def write_stage_tensors(folder: Path, model: LanguageModel, skeleton: Any) -> tuple[str, dict[str, dict[str, Any]]]:
+    """The first rank writes, and gathers one module at a time. It gets the codes' hash and each layer's figures."""
+    plan, sites, dtype = model.plan, find_sites(skeleton), skeleton.config.dtype
+    read, size = settled(model.read, model.aliases, plan, dtype), sum(t.numel() for t in model.tensors.values())
+    writers = {name: TensorWriter(folder / name, size * dtype.itemsize) for name in ("", "quantization", "masks")}
+    layers: dict[str, dict[str, Any]] = {}
+
+    def write(module: str, tensors: dict[str, Tensor]) -> None:
+        for name, tensor in tensors.items():
+            key = name.rpartition(".")[2]
+            if key in SUBFOLDERS and (plan.changes(module) or module in plan.kv):
+                writers[SUBFOLDERS[key]].add(name, tensor.bool() if key == "mask" else tensor)
+                continue
+            if key == "weight" and (site := sites.get(module)):
+                name, tensor = site.parameter, tensor.mT if site.transposed else tensor
+            for disk_name, piece in to_disk(skeleton, {name: tensor}).items():
+                writers[""].add(disk_name, piece)
+        if module in sites and f"{module}.weight" in tensors:
+            layers[module] = _describe_layer(module, tensors, sites[module], plan.weights.get(module))
+
+    by_module: dict[str, list[str]] = {}
+    for name in model.tensors:
+        module, _, key = name.rpartition(".")
+        if key not in TRAINING_ONLY:
+            by_module.setdefault(module, []).append(name)
+    for module, names in by_module.items():
+        tensors = {name: read(name).to(dtype) if model.tensors[name].requires_grad else read(name) for name in names}
+        on_main(partial(write, module, tensors))
+    for writer in writers.values():
+        on_main(writer.close)
+    return combined_digest({name: each.pop("digest") for name, each in layers.items() if each["format"]}), layers
+
+
+def _describe_layer(layer: str, tensors: dict[str, Tensor], site: Site, spec: Spec | None) -> dict[str, Any]:
+    """Its entry in layers.json, and under "digest" the hash of its codes."""
+    mask, weight = tensors.get(f"{layer}.mask"), tensors[f"{layer}.weight"]
+    figures: dict[str, Any] = {"parameters": math.prod(site.shape), "format": spec and str(spec)}
+    figures["pruned"] = 0 if mask is None else int((mask == 0).sum())
+    if spec:
+        codes, scale, _ = read_codes(tensors.__getitem__, layer, spec, site)
+        figures["digest"] = layer_digest(codes, scale)
+        if weight.is_floating_point():
+            error = (dequantize(codes, spec, scale) - weight).norm() / weight.float().norm().clamp(min=1e-30)
+            figures["rounding_error"] = float(error)
+    return figures
+
+
+def settled(read: Reader, names: Container[str], plan: Plan, dtype: torch.dtype) -> Reader:
+    """From a model in training to what a stage stores: learned factors folded in, the adapter merged, the mask applied.
+
+    Masters are cast first, as FSDP2 casts them for the forward pass, so these are the values that training used.
+    """
+
+    def optional(name: str) -> Tensor | None:
+        if name not in names:
+            return None
+        tensor = read(name)
+        return tensor.to(dtype) if tensor.is_floating_point() else tensor
+
+    def read_settled(name: str) -> Tensor:
+        layer, _, key = name.rpartition(".")
+        tensor = read(name)
+        if not plan.changes(layer):
+            return tensor
+        if key == "weight" and not plan.packed:
+            mask, lora_A, lora_B = (optional(f"{layer}.{part}") for part in ("mask", "lora_A", "lora_B"))
+            return merged_weight(tensor.to(dtype), mask, lora_A, lora_B, plan.adapter.scaling if plan.adapter else 0)
+        if key == "scale":
+            log_factor, global_scale = optional(f"{layer}.log_scale"), optional(f"{layer}.global_scale")
+            return learned_scale(tensor, log_factor, plan.weights[layer], global_scale).to(dtype)
+        if key == "input_scale":
+            return learned_scale(tensor, optional(f"{layer}.log_input_scale"), plan.inputs[layer]).to(dtype)
+        return tensor
+
+    return read_settled
+
+
+def read_codes(read: Reader, layer: str, spec: Spec, site: Site) -> tuple[Tensor, Tensor, Tensor | None]:
+    """A settled layer's codes, scales and zero points."""
+    scale = read(f"{layer}.scale").float()
+    zero_point = None if spec.symmetric else read(f"{layer}.zero_point").float()
+    return stored_codes(read(f"{layer}.weight"), spec, site.shape, scale, zero_point), scale, zero_point
+
+
+def as_planned(read: Reader, plan: Plan, sites: dict[str, Site]) -> Reader:
+    """Pack or unpack quantized weights, where they are stored one way and the plan wants the other."""
+
+    def read_as_planned(name: str) -> Tensor:
+        layer, _, key = name.rpartition(".")
+        tensor = read(name)
+        if key != "weight" or layer not in plan.weights or tensor.is_floating_point() != plan.packed:
+            return tensor
+        spec = plan.weights[layer]
+        codes, scale, zero_point = read_codes(read, layer, spec, sites[layer])
+        if not plan.packed:
+            return dequantize(codes, spec, scale)
+        zero_point = None if zero_point is None else per_weight(zero_point, spec, codes.shape)
+        return pack(to_fields(codes, spec, zero_point), spec.grid.bits)
+
+    return read_as_planned
+
+
+def with_fresh_tensors(read: Reader, has: Plan, plan: Plan, sites: dict[str, Site], seed: int) -> Reader:
+    """Supply what `plan` adds to a model stored under `has`: new adapters, masks and scales."""
+
+    def read_or_make(name: str) -> Tensor:
+        layer, _, key = name.rpartition(".")
+        if key == "kv_scales" and layer not in has.kv:
+            return torch.ones(2)
+        if not plan.changes(layer):
+            return read(name)
+        *experts, rows, columns = sites[layer].shape
+        if key in ("scale", "zero_point", "global_scale", "input_scale") and not has.is_quantized:
+            return torch.ones(())  # until calibration sets it
+        if key in ("log_scale", "log_input_scale"):
+            return torch.zeros_like(read(f"{layer}.{key.removeprefix('log_')}"))
+        if key == "mask" and layer not in has.masks:
+            return read(f"{layer}.weight") != 0 if layer in plan.masks_from_zeros else torch.ones(sites[layer].shape)
+        if key == "lora_B" and plan.adapter and not has.adapter:
+            return torch.zeros(*experts, rows, plan.adapter.rank)
+        if key == "lora_A" and plan.adapter and not has.adapter:
+            # peft's distribution, drawn whole from the layer's name so that it does not depend on the ranks.
+            generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
+            return (torch.rand(*experts, plan.adapter.rank, columns, generator=generator) * 2 - 1) / math.sqrt(columns)
+        return read(name)
+
+    return read_or_make
+
+
+def layer_digest(codes: Tensor, scale: Tensor) -> str:
+    """A hash of one layer's codes and scales. Every code is exact in bfloat16, and adding zero removes -0."""
+    hashed = hashlib.sha256((codes.bfloat16() + 0.0).cpu().contiguous().view(torch.uint8).numpy().data)
+    hashed.update(scale.float().cpu().contiguous().numpy().data)
+    return hashed.hexdigest()
+
+
+def combined_digest(digests: dict[str, str]) -> str:
+    return hashlib.sha256("".join(name + digests[name] for name in sorted(digests)).encode()).hexdigest()

@@ -1,0 +1,93 @@
+"""torch.compile with eager's exact codes, for the functions that touch every weight or logit, and for blocks.
+
+Where the compiler fails, the call runs eagerly. At their next `agree_on_compiling`, all ranks stop compiling.
+"""
+
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._dynamo.exc import TorchDynamoException
+
+from .device import device
+from .errors import first_line
+from .ranks import gather, sum_over_ranks, warn
+
+# By default Inductor skips roundings between fused operations and divides approximately on GPUs. Both change codes.
+_OPTIONS: dict[str, Any] = {
+    "emulate_precision_casts": True,
+    "eager_numerics.division_rounding": True,
+    "compile_threads": 1,  # a pool of workers on every rank would cost more memory than these kernels save time
+}
+_enabled = False
+_failure: str | None = None
+_blocks: list[nn.Module] = []
+
+
+def set_compiling(wanted: bool) -> None:
+    global _enabled, _failure
+    _enabled, _failure = wanted, None
+
+
+def agree_on_compiling() -> None:
+    """Every rank must call this at the same point, and no backward pass may be pending."""
+    if _enabled and sum_over_ranks(_failure is not None)[0]:
+        first = next(filter(None, gather(_failure)))
+        warn(f"torch.compile failed ({first}). Running eagerly: the same codes, more slowly.")
+        set_compiling(False)
+
+
+@cache
+def _compile(function: Callable, dynamic: bool | None) -> Callable:
+    torch._dynamo.config.recompile_limit = 64  # one kernel per format and width
+    torch._functorch.config.force_non_lazy_backward_lowering = True  # or a failure would come out of backward()
+    warnings.filterwarnings("ignore", "bf16 and fp16 are mixed")  # on purpose: a scale must be exact in both
+    return torch.compile(function, dynamic=dynamic, options=_OPTIONS)
+
+
+def _call(compiled: Callable, *arguments: Any, **keywords: Any) -> Any:
+    global _failure
+    if _failure is None:
+        try:
+            return compiled(*arguments, **keywords)
+        except TorchDynamoException as error:
+            _failure = first_line(error)
+    # Graphs that did compile stay in use, since a recomputed block must save the tensors that its first pass saved.
+    with torch.compiler.set_stance("eager_on_recompile"):
+        return compiled(*arguments, **keywords)
+
+
+def run_fused(function: Callable, *arguments: Any) -> Any:
+    """Call a function of tensors that have rows. It is compiled once, for any number of rows."""
+    if torch.compiler.is_compiling() or not _enabled or len(arguments[0]) < 2 or arguments[0].device != device():
+        return function(*arguments)
+    for argument in arguments:
+        if isinstance(argument, Tensor) and argument.shape[:1] == arguments[0].shape[:1]:
+            torch._dynamo.maybe_mark_dynamic(argument, 0)
+    return _call(_compile(function, False), *arguments)
+
+
+@contextmanager
+def compiled_blocks(blocks: Iterable[nn.Module]) -> Iterator[None]:
+    """These and no others. Alike blocks share one graph, which quantizes an input once however many layers read it.
+
+    Hooks on the blocks, FSDP2's among them, stay outside the graph.
+    """
+
+    def choose(chosen: list[nn.Module]) -> None:
+        for block in _blocks:
+            del block.forward
+        for block in chosen:
+            block.forward = partial(_call, _compile(type(block).forward, None), block)
+        _blocks[:] = chosen
+
+    before = _blocks.copy()
+    choose(list(blocks) if _enabled else [])
+    try:
+        yield
+    finally:
+        choose(before)

@@ -1,0 +1,120 @@
+"""Writing safely: files that appear and vanish whole, in an output directory that no other job uses."""
+
+import json
+import math
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from .errors import UserError
+from .ranks import joined, on_main, warn
+
+FORMAT_VERSION = 1
+_LOCK = ".lock"
+_held: dict[Path, filelock.BaseFileLock] = {}
+
+
+def remove(folder: Path, *patterns: str) -> None:
+    """A folder is renamed before it is emptied, so that a kill cannot leave half of one under its real name."""
+    for path in [path for pattern in patterns for path in folder.glob(pattern)]:
+        if path.is_dir() and not path.is_symlink():
+            doomed = folder / ".removed.partial"
+            if path != doomed:
+                shutil.rmtree(doomed, ignore_errors=True)
+            shutil.rmtree(path.replace(doomed))
+        else:
+            path.unlink(missing_ok=True)
+
+
+def sync(path: Path) -> Path:
+    """Before a file is renamed into place, or a crash could leave the name without the contents."""
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+    return path
+
+
+def write_text(path: Path, text: str) -> None:
+    """The file appears whole or not at all."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
+    partial.write_text(text, encoding="utf-8")
+    sync(partial).replace(path)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(strict_json(value), indent=2, default=str) + "\n")
+
+
+def strict_json(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become null."""
+    if isinstance(value, dict):
+        return {key: strict_json(item) for key, item in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def read_json(path: Path) -> Any:
+    try:
+        value = json.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise UserError(f"{path} is missing or damaged ({error}). Copy the folder again, whole.") from None
+    if isinstance(value, dict) and value.get("format_version", 0) > FORMAT_VERSION:
+        raise UserError(f"{path} has format version {value['format_version']}, from a newer nanoqat. Upgrade it.")
+    return value
+
+
+def check_output_dir(output_dir: str, inputs: Iterable[str | None], overwrite: bool) -> None:
+    """Refuse a folder that is an input, cannot be written, or holds something that no run of ours wrote."""
+    folder = Path(output_dir).resolve()
+    for name in inputs:
+        if name and Path(name).exists() and Path(name).resolve().is_relative_to(folder):
+            problem = f"--output_dir {output_dir} is or holds the input {name}, and no stage changes its input."
+            raise UserError(f"{problem} Choose another --output_dir.")
+    nearest = existing_parent(folder)
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK) or not os.statvfs(nearest).f_blocks:
+        why = "is not writable" if nearest.is_dir() else "is a file"
+        raise UserError(f"--output_dir {output_dir} cannot be written: {nearest} {why}. Choose another.")
+    others = sorted(path.name for path in folder.glob("*") if path.name != _LOCK and path.suffix != ".partial")
+    if others and "run.json" not in others and not overwrite:
+        fix = "Choose another, or pass --overwrite_output_dir."
+        raise UserError(f"--output_dir {output_dir} already holds something else ({', '.join(others[:3])}). {fix}")
+
+
+def existing_parent(path: Path) -> Path:
+    return next(parent for parent in (path.resolve(), *path.resolve().parents) if os.path.exists(parent))
+
+
+def lock(folder: Path) -> None:
+    """Until `unlock`, or this process's end. It is the kernel's lock and never a marker, so a dead job never blocks."""
+    if folder.resolve() in _held:
+        return
+    folder.mkdir(parents=True, exist_ok=True)
+    held = filelock.FileLock(folder.resolve() / _LOCK, thread_local=False, fallback_to_soft=False)
+    try:
+        held.acquire(timeout=3)  # a job that was just killed takes a moment to let go
+    except filelock.Timeout:
+        fix = "Wait for it, stop it, or choose another --output_dir."
+        raise UserError(f"Another job is running in {folder}. {fix}") from None
+    except OSError as error:
+        warn(f"{folder} cannot be locked ({error.strerror}). Make sure that only one job writes there.")
+    _held[folder.resolve()] = held
+
+
+def unlock(folder: Path) -> None:
+    if held := _held.pop(folder.resolve(), None):
+        (folder / _LOCK).unlink(missing_ok=True)
+        held.release()
+
+
+@contextmanager
+def holding(folder: Path) -> Iterator[None]:
+    """For every rank. The lock stays for the next piece of work, unless this one fails: a notebook outlives a run."""
+    with joined(), ExitStack() as on_failure:
+        on_main(lambda: lock(folder))
+        on_failure.callback(unlock, folder)
+        yield
+        on_failure.pop_all()

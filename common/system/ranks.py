@@ -1,0 +1,268 @@
+"""The ranks of a job: starting them, agreeing on small things, and stopping or failing together with one message."""
+
+import atexit
+import ctypes
+import errno
+import gc
+import json
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from datetime import timedelta
+from functools import cache
+from pathlib import Path
+from typing import Any, NoReturn, TextIO, TypeVar
+
+import torch
+import torch.distributed as dist
+import transformers
+from tqdm import tqdm
+
+from .device import reuse_freed_memory
+from .errors import Interrupted, UserError
+
+T = TypeVar("T")
+
+# Ranks wait for one another's slow work on a gloo group of their own, so that NCCL's watchdog never sees the wait.
+# The limit can be this long because a rank that dies closes its sockets, which ends the wait at once.
+_PATIENCE = timedelta(days=7)
+_stop_signal = _lone_users = 0
+EXIT_INTERRUPTED = 75  # EX_TEMPFAIL: try again
+_failing = threading.Lock()  # never released: of this rank's threads, the first to fail reports and exits
+_RANK_FAILED = "another rank failed or was killed. Run the same command to go on from the last checkpoint."
+_OUT_OF_MEMORY = (
+    "out of memory. Lower --per_device_train_batch_size (and raise --gradient_accumulation_steps), "
+    "--per_device_eval_batch_size, --model_max_length or --calib_size; or use --gradient_checkpointing, --lora, "
+    "--lora --compress, --cpu_offload, or more ranks. --dry_run estimates what a run needs."
+)
+
+
+@contextmanager
+def joined() -> Iterator[None]:
+    """Start the process group, unless there is one. Plain `python` is a group of one, so every run takes one path.
+
+    That group ends with its last user: compressed-tensors cannot load a model while there is one.
+    """
+    global _lone_users
+    is_launched = "MASTER_ADDR" in os.environ and "RANK" in os.environ
+    is_lone = bool(_lone_users) or not (is_launched or dist.is_initialized())
+    if not dist.is_initialized():
+        gpus, ranks_here = torch.cuda.device_count(), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        if on_gpu := torch.cuda.is_available():
+            torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % gpus)
+        else:
+            reuse_freed_memory()
+        alone: dict[str, Any] = {} if is_launched else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+        dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo", timeout=timedelta(minutes=30), **alone)
+        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        if on_gpu and gpus < ranks_here:
+            raise UserError(f"--nproc_per_node {ranks_here} is more than the {gpus} GPUs here. Lower it.")
+    patient_group()
+    _lone_users += is_lone
+    try:
+        yield
+    finally:
+        _lone_users -= is_lone
+        if is_lone and not _lone_users:
+            dist.destroy_process_group()
+
+
+@cache
+def patient_group(_purpose: str = "agreeing") -> Any:
+    return dist.new_group(backend="gloo", timeout=_PATIENCE) if world_size() > 1 else None
+
+
+@contextmanager
+def noting_signals() -> Iterator[None]:
+    """SIGTERM and SIGUSR1 only set a flag, on which the work acts where it can stop."""
+
+    def note(number: int, _frame: object = None) -> None:
+        global _stop_signal
+        _stop_signal = number
+
+    before = {number: signal.signal(number, note) for number in (signal.SIGTERM, signal.SIGUSR1)}
+    try:
+        yield
+    finally:
+        if "RANK" not in os.environ:  # a notebook lives on; a job is about to exit, and must not die of a late signal
+            note(0)
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def is_main() -> bool:
+    return rank() == 0
+
+
+def say(text: str, file: TextIO | None = None) -> None:
+    """Print once, whatever the number of ranks, and above any progress bar."""
+    if is_main():
+        with tqdm.external_write_mode() if sys.stderr.isatty() else nullcontext():
+            print(text, file=file, flush=True)
+
+
+def warn(text: str) -> None:
+    say(f"warning: {text}", sys.stderr)
+
+
+def progress_bar(label: str, total: int, done: int = 0, shown: bool = True) -> tqdm:
+    options: dict[str, Any] = {"leave": False}
+    if not sys.stderr.isatty():  # a job's log keeps every refresh, so it gets few, a line each
+        line = "{desc}: {n_fmt}/{total_fmt} [{elapsed}<{remaining}{postfix}]\n"
+        options |= {"bar_format": line, "mininterval": 30, "maxinterval": 600, "position": 0}
+    return tqdm(desc=label, total=total, initial=done, disable=not (shown and is_main()), **options)
+
+
+def gather(value: T) -> list[T]:
+    """Every rank's value, in the order of the ranks."""
+    if world_size() == 1:
+        return [value]
+    values: list[Any] = [None] * world_size()
+    dist.all_gather_object(values, value, group=patient_group())
+    return values
+
+
+def sum_over_ranks(*numbers: float) -> list[float]:
+    totals = torch.tensor(numbers, dtype=torch.float64)
+    if world_size() > 1:
+        dist.all_reduce(totals, group=patient_group())
+    return totals.tolist()
+
+
+def together(work: Callable[[], T]) -> T:
+    """Do `work` on every rank, each for itself. If it fails on any, it fails on all, with the same message."""
+    result: Any = None
+    failure = None
+    try:
+        result = work()
+    except (UserError, Interrupted, OSError) as error:
+        failure = error
+    for shared in gather(failure):
+        if shared:
+            raise shared
+    return result
+
+
+def on_main(work: Callable[[], T]) -> T:
+    """Do `work` on the first rank while the others wait, however long it takes. All get its result or its error."""
+    results: list[Any] = gather(together(work if is_main() else lambda: None))
+    return results[0]
+
+
+def stop_requested() -> bool:
+    """Whether any rank got SIGTERM or SIGUSR1. Every rank must ask at the same point."""
+    return sum_over_ranks(_stop_signal)[0] > 0
+
+
+def stop_if_requested() -> None:
+    if stop_requested():
+        raise Interrupted
+
+
+def stop_alone_if_requested() -> None:
+    """For long work inside `on_main` or `together`, which pass the interruption on to the other ranks."""
+    if _stop_signal:
+        raise Interrupted
+
+
+def run_on_this_rank(main: Callable[[], None]) -> None:
+    if not gc.get_freeze_count():
+        gc.freeze()  # so that collections do not walk all that the imports made
+    _die_with_torchrun()
+    transformers.logging.disable_progress_bar()
+    with noting_signals():
+        try:
+            with joined(), _watching_neighbour():
+                main()
+                if stop_requested():  # too late to matter, but torchrun reports a failure if it passed the signal on
+                    _ask_for_requeue()
+        except Interrupted:
+            _ask_for_requeue()
+            _fail("Stopped by a signal. Run the same command to go on.", EXIT_INTERRUPTED, prefix="")
+        except KeyboardInterrupt:
+            _fail("Interrupted. Run the same command to go on from the last checkpoint.", 130, prefix="")
+        except Exception as error:
+            _fail(_explain(error) or traceback.format_exc(), 1)
+
+
+def _ask_for_requeue() -> None:
+    if marker := os.environ.get("NANOQAT_REQUEUE_FILE"):
+        Path(marker).touch()  # torchrun hides our exit status from the job script
+
+
+@contextmanager
+def _watching_neighbour() -> Iterator[None]:
+    """Exit when the rank before this one dies, and so on round the ring. NCCL would wait until its timeout."""
+
+    def listen() -> None:
+        try:
+            dist.recv(torch.zeros(1), (rank() - 1) % world_size(), group=ring)
+        except RuntimeError:  # a dead rank's gloo socket closes at once
+            _fail(_RANK_FAILED, 1)
+
+    if ring := patient_group("watching"):
+        (listener := threading.Thread(target=listen, daemon=True)).start()
+    yield
+    if ring:
+        dist.send(torch.zeros(1), (rank() + 1) % world_size(), group=ring)
+        listener.join()
+        gather(None)  # no rank leaves while another still listens
+        dist.destroy_process_group()
+
+
+def _explain(error: Exception) -> str | None:
+    text = str(error)
+    if isinstance(error, UserError):
+        return text
+    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in text:
+        return _OUT_OF_MEMORY
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return (
+            f"the disk is full ({text}). Earlier checkpoints are whole: free some space, or lower "
+            "--save_total_limit, and run the same command."
+        )
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}. Check the path and its permissions."
+    if isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo/transport" in text):
+        return f"{_RANK_FAILED} ({text})"
+    return None
+
+
+def _fail(message: str, status: int, prefix: str = "error: ") -> NoReturn:
+    first = True
+    if world_size() > 1:
+        _failing.acquire()
+        with suppress(RuntimeError):  # the store may have gone with the rank that held it
+            first = dist.distributed_c10d._get_default_store().add("nanoqat/failures", 1) == 1
+    sys.stdout.flush()
+    if first:
+        print(f"\n{prefix}{message}", file=sys.stderr, flush=True)
+    # torchrun ends with a long report of its own, and closes it with the earliest of these files.
+    if report := os.environ.get("TORCHELASTIC_ERROR_FILE"):
+        entry = {"message": message if first else "see the root cause", "timestamp": int(time.time()) - 60 * first}
+        with suppress(OSError):
+            Path(report).write_text(json.dumps(entry))
+    if world_size() == 1:
+        raise SystemExit(status)  # which a notebook survives
+    time.sleep(0.5 if first else 1)  # let the others reach the same error before they see a closed connection
+    os._exit(status)  # tearing the process group down would wait for ranks that may never come
+
+
+def _die_with_torchrun() -> None:
+    """A worker that outlived a killed torchrun would go on writing, and hold the output directory's lock."""
+    if "TORCHELASTIC_RUN_ID" in os.environ and sys.platform == "linux":
+        set_parent_death_signal = 1
+        ctypes.CDLL(None).prctl(set_parent_death_signal, int(signal.SIGKILL))

@@ -1,0 +1,1 @@
+"""The loop, and what it does within and between steps."""

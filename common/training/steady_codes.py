@@ -1,0 +1,79 @@
+"""Keep training from changing codes by accident.
+
+Calibration chooses a layer's codes together, so that their errors cancel. A code that flips because its weight lay on
+the edge of a cell, or because its scale moved under it, brings an error of a whole cell that nothing cancels.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from ..model.language_model import LanguageModel
+from ..quant.plan import Plan, Reader
+from ..quant.quantizers import dequantize, learned_scale, weight_codes
+from ..system.compiling import run_fused
+from ..system.device import device
+from ..system.shards import local, whole
+
+_PULL_TO_CENTRE = 0.2
+
+
+def away_from_edges(read: Reader, plan: Plan) -> Reader:
+    """The same codes, from weights that lie further inside their cells: it takes a lasting gradient to flip one."""
+
+    def read_pulled(name: str) -> Tensor:
+        layer, _, key = name.rpartition(".")
+        weight = read(name)
+        if key != "weight" or not (spec := plan.weights.get(layer)):
+            return weight
+        weight, scale = weight.to(device()), read(f"{layer}.scale").to(device())
+        zero_point = None if spec.symmetric else read(f"{layer}.zero_point").to(device())
+        centres = dequantize(weight_codes(weight, spec, scale, zero_point), spec, scale)
+        return weight.float().lerp(centres, _PULL_TO_CENTRE).to(weight.dtype)
+
+    return read_pulled
+
+
+class RidingScales:
+    """Moves weights along with their scale, so that learning the scale resizes the values and keeps the codes.
+
+    It covers scales that are sharded as their weight's rows are. Others, and those of frozen weights, move alone.
+    """
+
+    def __init__(self, model: LanguageModel) -> None:
+        self.layers: list[tuple] = []
+        for name, layer in model.layers.items():
+            if layer.spec and layer.spec.scales_within_rows and f"{name}.log_scale" in model.tensors:
+                weight, scale, log_scale = (model.tensors[f"{name}.{key}"] for key in ("weight", "scale", "log_scale"))
+                outer = model.tensors.get(f"{name}.global_scale")
+                if outer is not None:  # one for each expert, or one for all rows
+                    outer = local(outer) if outer.ndim == 3 else whole(outer).to(local(scale).device)
+                if weight.requires_grad and local(weight).numel():
+                    self.layers.append((layer.spec, weight, local(scale), log_scale, outer))
+
+    @torch.no_grad()
+    def complete_gradients(self) -> None:
+        """Add what a scale does to the loss through the weights that it carries."""
+        for _, weight, scale, log_scale, _ in self.layers:
+            if weight.grad is not None and log_scale.grad is not None:
+                runs = (local(tensor).view(scale.numel(), -1) for tensor in (weight, weight.grad))
+                local(log_scale.grad).add_(run_fused(_dot, *runs).view(scale.shape))
+
+    @contextmanager
+    def carrying_weights(self) -> Iterator[None]:
+        """Around a step, even one that the loop is left from."""
+        before = self._served_scales()
+        try:
+            yield
+        finally:
+            for (_, weight, *_), old, new in zip(self.layers, before, self._served_scales(), strict=True):
+                local(weight).view(old.numel(), -1).mul_((new / old).view(-1, 1))
+
+    def _served_scales(self) -> list[Tensor]:
+        return [learned_scale(s, local(log).to(s.dtype), spec, outer) for spec, _, s, log, outer in self.layers]
+
+
+def _dot(one: Tensor, other: Tensor) -> Tensor:
+    return (one * other).sum(-1)

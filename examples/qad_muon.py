@@ -1,0 +1,63 @@
+"""qad.py with Muon for the blocks' matrices, and AdamW for the rest. Only `train` differs.
+
+nanoqat qad_muon.py --quant_cfg INT4_W --dataset my_text.jsonl
+PYTHONPATH=path/to/the/clone torchrun --nproc_per_node 8 qad_muon.py --quant_cfg INT4_W --dataset my_text.jsonl
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import common
+
+if TYPE_CHECKING:  # importing torch here would make --help wait for it
+    from torch import Tensor
+
+
+@dataclass
+class Flags(common.DistillationFlags, common.StageFlags):
+    teacher_model: str = common.flag("self", "the model to imitate; self is the one that the chain started from")
+    learning_rate: float = common.flag(3e-5, "peak rate", at_least=0, when={"lora": 3e-4})
+
+
+def divergence(student_logits: Tensor, teacher_logits: Tensor) -> Tensor:
+    """One value per token, from float32 logits [tokens, vocabulary] that are already divided by the temperature."""
+    return common.forward_kl(student_logits, teacher_logits)
+
+
+def loss(run: common.Run, student: common.LanguageModel, teacher: Any, batch: common.Batch) -> dict[str, Tensor]:
+    """This batch's share of the step's loss. Both models give hidden states; logits are made a chunk at a time."""
+    target = teacher(batch, run.watched)
+    return common.distillation_loss(student(batch, run.watched), target, batch, run.flags, divergence)
+
+
+def train(run: common.Run) -> None:
+    from torch.optim import AdamW, Muon
+
+    common.calibrate(run)  # before the teacher takes any memory
+    flags, student, teacher = run.flags, common.load_model(run), common.load_teacher(run)
+    matrices, *groups = common.parameter_groups(run, student)
+    muon = Muon([matrices], adjust_lr_fn="match_rms_adamw")  # so that --learning_rate means the same for both
+    optimizer = AdamW(groups, betas=(flags.adam_beta1, flags.adam_beta2), eps=flags.adam_epsilon, fused=True)
+    for step in common.steps(run, student, [muon, optimizer], teacher):  # resumes; evaluates, logs and saves
+        for batch in step.batches:
+            terms = loss(run, student, teacher, batch)
+            terms["loss"].backward()
+            step.record(terms)
+        if step.clip_gradients():  # false on every rank if one was not finite
+            muon.step()
+            optimizer.step()
+        muon.zero_grad()
+        optimizer.zero_grad()
+    common.save(run, student)
+
+
+def main(**keywords: Any) -> None:
+    flags = common.parse_flags(Flags, **keywords)
+    if run := common.open_run(flags):  # None after --dry_run, or when already finished
+        train(run)
+
+
+if __name__ == "__main__":
+    common.launch(main)

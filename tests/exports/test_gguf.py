@@ -1,0 +1,203 @@
+"""GGUF exports, read by the gguf package and run by a real llama.cpp."""
+
+import json
+import os
+import random
+import shutil
+import subprocess
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from running import run
+from tiny import CHAT_TEMPLATE, make_model, make_tokenizer, sentence
+from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
+from transformers import AutoModelForCausalLM, AutoTokenizer, GemmaTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
+
+from common.exports import gguf_tokenizer
+from common.system.errors import UserError
+
+CONTEXT = 128
+SAMPLE = "The cat's   mat, 12345 and IT'S 7!\n\n  héllo 世界 🙂\tunder/over\n McHouse on the tree"
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+YARN = {"rope_type": "yarn", "rope_theta": 1000.0, "factor": 4.0, "original_max_position_embeddings": 64}
+GEMMA3_ROPE = {
+    "full_attention": {"rope_type": "linear", "rope_theta": 5000.0, "factor": 8.0},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+}
+
+
+def llama_cpp(program, *args):
+    if not shutil.which(program):
+        assert os.environ.get("CI") != "true", f"{program} is not on PATH"
+        pytest.skip(f"{program} is not on PATH; conda-forge's llama.cpp has it")
+    result = subprocess.run([program, *map(str, args)], capture_output=True, text=True, errors="replace", timeout=120)
+    assert result.returncode == 0, result.stderr[-3000:]
+    return result.stdout
+
+
+def calibrate(model, text, folder, *args):
+    quick = ["--calib_algorithm", "max", "--calib_size", 4, "--model_max_length", 64, "--do_eval", "false"]
+    quick += ["--torch_compile", "false"]
+    run("calibrate.py", "--model_name_or_path", model, "--dataset", text, "--output_dir", folder, *quick, *args)
+    return folder
+
+
+def export(stage, folder, format="gguf", ok=True):
+    return run("export.py", "--model_name_or_path", stage, "--output_dir", folder, "--format", format, ok=ok)
+
+
+def log_probabilities_in_llama_cpp(model, tmp_path):
+    """The ids of one chunk of text, and the predictions for its second half, from llama-perplexity's dump."""
+    (tmp_path / "text.txt").write_text(sentence(random.Random(0), 400))
+    dump = tmp_path / "dump"
+    options = ["-c", CONTEXT, "-b", CONTEXT, "--chunks", 1, "-t", 1, "--kl-divergence-base", dump]
+    llama_cpp("llama-perplexity", "-m", model, "-f", tmp_path / "text.txt", *options)
+    _, vocabulary, _, *ids = np.fromfile(dump, np.int32, 3 + CONTEXT, offset=8).tolist()
+    rows = np.fromfile(dump, np.uint16, offset=20 + 4 * CONTEXT).reshape(CONTEXT // 2 - 1, -1)
+    step, lowest = rows[:, :4].copy().view(np.float32).T
+    return ids, torch.from_numpy(lowest[:, None] + step[:, None] * rows[:, 4 : 4 + vocabulary])
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "quant_cfg", "block_type"),
+    [
+        ("llama", {"rope_parameters": LLAMA3_ROPE, "attention_bias": True, "mlp_bias": True}, "INT4_W_INT8_A", "Q4_0"),
+        ("mistral", {"sliding_window": None, "head_dim": 32}, "INT8_W", "Q8_0"),
+        ("qwen2", {"rope_parameters": YARN}, "MXFP4_W", "MXFP4"),
+        ("qwen3", {}, "INT4_W", "Q4_0"),
+        ("gemma2", {"attn_logit_softcapping": 1.0}, "INT4_W", "Q4_0"),
+        ("gemma3_text", {"rope_parameters": GEMMA3_ROPE}, "INT8_W", "Q8_0"),
+        ("mixtral", {}, "INT8_W", "Q8_0"),
+        ("qwen3_moe", {"norm_topk_prob": True, "num_experts": 12}, "INT4_W", "Q4_0"),
+    ],
+)
+def test_llama_cpp_predicts_as_the_stage_does(family, settings, quant_cfg, block_type, text, tmp_path):
+    original = make_model(tmp_path / "model", family, **settings)
+    stage = calibrate(original, text, tmp_path / "stage", "--quant_cfg", quant_cfg)
+    said = export(stage, tmp_path / "gguf")
+    export(stage, tmp_path / "plain", "bf16")
+    path = tmp_path / "gguf/model.gguf"
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "plain", dtype=torch.float32, attn_implementation="eager")
+
+    assert f"llama-server --model {path}" in said.stdout
+    assert ("not the rounding of inputs (INT8 per token)" in said.stderr) == quant_cfg.endswith("_A")
+    reader = gguf.GGUFReader(path)
+    tensors = {tensor.name: tensor for tensor in reader.tensors}
+    assert reader.fields["tokenizer.chat_template"].contents() == CHAT_TEMPLATE
+    assert ("output.weight" in tensors) != model.config.tie_word_embeddings
+    stored = tensors["blk.1.attn_v.weight"]
+    assert stored.tensor_type.name == block_type
+    values = torch.from_numpy(gguf.dequantize(stored.data, stored.tensor_type))
+    assert torch.equal(values.bfloat16().float(), model.model.layers[1].self_attn.v_proj.weight)
+
+    ids, theirs = log_probabilities_in_llama_cpp(path, tmp_path)
+    tokenizer = AutoTokenizer.from_pretrained(stage)
+    assert ids == tokenizer((tmp_path / "text.txt").read_text())["input_ids"][:CONTEXT]
+    ours = model(torch.tensor([ids])).logits[0, CONTEXT // 2 : -1].log_softmax(-1)
+    # llama.cpp may round inputs to 8 bits, which now and then routes a token to another expert.
+    assert (ours - theirs).abs().mean(-1).median() < 0.02
+
+
+def train_bpe(splitter, alphabet, special):
+    rng = random.Random(0)
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = splitter
+    trainer = trainers.BpeTrainer(
+        vocab_size=420, initial_alphabet=alphabet, special_tokens=special, show_progress=False
+    )
+    tokenizer.train_from_iterator([sentence(rng, 20) for _ in range(50)] + [SAMPLE.replace("世", "")] * 9, trainer)
+    return tokenizer
+
+
+def byte_level(*steps):
+    splitter = pre_tokenizers.Sequence(list(steps))
+    trained = train_bpe(splitter, pre_tokenizers.ByteLevel.alphabet(), ["<s>", "</s>"])
+    return PreTrainedTokenizerFast(tokenizer_object=trained, bos_token="<s>", eos_token="</s>")
+
+
+def sentence_piece(tokenizer_class, special):
+    special = [*special, *(f"<0x{byte:02X}>" for byte in range(256))]
+    model = json.loads(train_bpe(pre_tokenizers.Metaspace(), [], special).to_str())["model"]
+    merges = [tuple(pair) for pair in model["merges"]]
+    return tokenizer_class(vocab=model["vocab"], merges=merges, add_bos_token=True)
+
+
+def by_name(name):
+    if name == "llama":
+        return sentence_piece(LlamaTokenizer, ["<unk>", "<s>", "</s>"])
+    if name == "gemma":
+        return sentence_piece(GemmaTokenizer, ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>"])
+    [steps] = [steps for steps, rule in gguf_tokenizer.SPLITTING_RULES.items() if rule == name]
+    if steps[-1] == "ByteLevel":
+        digits = [pre_tokenizers.Digits(individual_digits=True)] * (len(steps) - 1)
+        return byte_level(*digits, pre_tokenizers.ByteLevel(add_prefix_space=False))
+    return byte_level(
+        pre_tokenizers.Split(Regex(steps[0]), "isolated"), pre_tokenizers.ByteLevel(False, use_regex=False)
+    )
+
+
+@pytest.mark.parametrize("name", ["gpt-2", "smollm", "llama-bpe", "qwen2", "tekken", "llama", "gemma"])
+def test_llama_cpp_gives_the_same_tokens(name, tmp_path):
+    tokenizer = by_name(name)
+    writer = gguf.GGUFWriter(tmp_path / "vocabulary.gguf", "llama")
+    gguf_tokenizer.add_tokenizer(writer, tokenizer, len(tokenizer) + 5)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    sample = f"{SAMPLE} {sentence(random.Random(1), 100)}{tokenizer.eos_token}"
+    (tmp_path / "text.txt").write_text(sample, encoding="utf-8")
+
+    printed = llama_cpp("llama-tokenize", "-m", writer.path, "-f", tmp_path / "text.txt", "--ids", "--log-disable")
+
+    assert json.loads(printed) == tokenizer(sample)["input_ids"]
+    assert (json.loads(printed)[0] == tokenizer.bos_token_id) == (name in ("llama", "gemma"))
+
+
+@pytest.mark.parametrize(
+    ("part", "value"),
+    [
+        ("pre_tokenizer", pre_tokenizers.Whitespace()),
+        ("pre_tokenizer", pre_tokenizers.ByteLevel(add_prefix_space=True)),
+        ("normalizer", normalizers.Lowercase()),
+        ("model", models.WordPiece({"[UNK]": 0})),
+    ],
+)
+def test_a_tokenizer_that_llama_cpp_lacks_is_refused(part, value):
+    tokenizer = make_tokenizer()
+    setattr(tokenizer.backend_tokenizer, part, value)
+    with pytest.raises(UserError, match=r"cannot hold this tokenizer.*--format compressed-tensors"):
+        gguf_tokenizer.splitting_rule(gguf_tokenizer.describe(tokenizer))
+
+
+@pytest.mark.parametrize(
+    ("family", "args", "message"),
+    [
+        ("llama", ["NVFP4_W"], "--quant_cfg MXFP4_W"),
+        ("llama", ["UINT4_W"], "asymmetric INT4"),
+        ("llama", ["INT4_W", "--group_size", 16], "groups that 32 divides"),
+        ("phi3", ["INT4_W"], "a phi3 model"),
+        ("qwen3_moe", ["INT4_W"], "norm_topk_prob=False"),
+    ],
+)
+def test_what_gguf_cannot_hold_is_refused_before_anything_is_written(family, args, message, text, tmp_path):
+    stage = calibrate(make_model(tmp_path / "model", family), text, tmp_path / "stage", "--quant_cfg", *args)
+    result = export(stage, tmp_path / "gguf", ok=False)
+    assert result.returncode == 1
+    assert message in result.stderr
+    assert "--format compressed-tensors" in result.stderr
+    assert not (tmp_path / "gguf").exists()
+
+
+def test_a_sliding_window_that_llama_cpp_lacks_limits_the_context(text, tmp_path):
+    stage = calibrate(make_model(tmp_path / "model", "mistral"), text, tmp_path / "stage", "--quant_cfg", "INT4_W")
+    assert "the context is cut to 16 tokens" in export(stage, tmp_path / "gguf").stderr
+    assert gguf.GGUFReader(tmp_path / "gguf/model.gguf").fields["llama.context_length"].contents() == 16

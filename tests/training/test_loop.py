@@ -1,0 +1,48 @@
+"""The core by itself: calibration and the loop, given tensors and small settings, with no flags and no files."""
+
+import itertools
+
+import numpy as np
+import pytest
+import torch
+
+import common
+from common.calibration.blocks import Calibration, calibrate_blocks
+from common.model.batch import Document
+from common.model.language_model import Placement, Trained, load_sharded
+from common.quant.formats import Spec
+from common.quant.plan import Plan
+from common.storage.hub import Access, empty_model
+from common.storage.model_folder import open_model
+from common.storage.stage_files import with_fresh_tensors
+from common.system.ranks import joined
+from common.training.checkpoints import Progress
+from common.training.loop import Training, training_steps
+from common.training.step import grouped_parameters
+
+
+@joined()
+def test_a_model_is_calibrated_and_trained_with_the_scales_rate_eased(llama):
+    source = open_model(str(llama), Access())
+    plan = Plan(weights=dict.fromkeys(source.projections, Spec("INT4", "group", 32)))
+    ids, calibrated = np.random.RandomState(0).randint(300, size=(8, 32)), {}
+    read, plain = with_fresh_tensors(source.read, Plan(), plan, source.sites, 0), empty_model(source.config, Access())
+    for _, tensors, _ in calibrate_blocks(plain, plan, read, [torch.from_numpy(ids)], Calibration("gptq")):
+        calibrated |= {name: tensor.clone() for name, tensor in tensors.items()}
+
+    read = with_fresh_tensors(calibrated.get, plan, plan, source.sites, 0)
+    model = load_sharded(empty_model(source.config, Access()), plan, read, Placement(), Trained())
+    optimizer = torch.optim.Adam(grouped_parameters(model, rate=1e-3, scale_rate=6e-3, decay=0))
+    data = itertools.repeat((0, [[[Document(row, row)] for row in ids]]))
+    how, lines, rates = Training(steps=8, schedule="constant", eases_scales=True), [], []
+    for step in training_steps(model, [optimizer], data, how, Progress(), lambda _, line: lines.append(line)):
+        loss = common.label_loss(model(step.batches[0]), step.batches[0])
+        loss.backward()
+        step.record({"loss": loss})
+        assert step.clip_gradients()
+        rates.append([group["lr"] * 1000 for group in optimizer.param_groups])
+        optimizer.step()
+        optimizer.zero_grad()
+
+    assert np.array(rates) == pytest.approx(np.array([[1, 1, 1, min(step, 6)] for step in range(1, 9)]))
+    assert lines[-1]["loss"] < lines[0]["loss"] - 0.5

@@ -1,0 +1,95 @@
+"""Keeping codes steady in training, and the rate at which scales are learned."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from problems import SPECS, problem
+from running import metrics
+from stages import assert_refused, differing, stage, tensors
+
+from common.quant.formats import Spec
+from common.quant.plan import Plan
+from common.quant.quantizers import quantize_weight, weight_codes
+from common.quant.solvers import find_scales
+from common.storage.stage_files import plan_from_json
+from common.training.steady_codes import away_from_edges
+
+
+def codes(folder):
+    stored, plan = tensors(folder), plan_from_json(json.loads((folder / "quantization/plan.json").read_text()))
+    layers = [
+        weight_codes(stored[f"{name}.weight"], spec, stored[f"{name}.scale"]) for name, spec in plan.weights.items()
+    ]
+    return torch.cat([layer.flatten() for layer in layers])
+
+
+@pytest.mark.parametrize("spec", [*SPECS, Spec("INT8", "group", 32, symmetric=False)], ids=str)
+def test_moving_away_from_the_edges_changes_no_code(spec):
+    weight, hessian = problem(3)
+    weight[::3] = 0
+    scale, zero_point, _ = find_scales(weight, spec, hessian.diagonal())
+    stored = {"a.weight": weight, "a.scale": scale, "a.zero_point": zero_point}
+    moved = away_from_edges(stored.get, Plan(weights={"a": spec}))("a.weight").cpu()
+    assert torch.equal(weight_codes(moved, spec, scale, zero_point), weight_codes(weight, spec, scale, zero_point))
+    rounded = quantize_weight(weight.float(), spec, scale, zero_point)
+    assert (moved - rounded).norm() < (weight - rounded).norm() and not moved[::3].any()
+
+
+@pytest.mark.parametrize("scheme", ["INT4_W", "NVFP4_W"])
+def test_learning_the_scales_lowers_the_kl_and_keeps_the_codes(scheme, llama, much_text, tmp_path):
+    stage("calibrate", llama, much_text, tmp_path / "start", "--quant_cfg", scheme)
+    flags = ("--learning_rate", 0, "--scale_learning_rate", 1e-2, "--max_steps", 20, "--eval_size", 16)
+    stage("qad", tmp_path / "start", much_text, tmp_path / "out", *flags, ranks=2)
+    assert metrics(tmp_path / "out")["final"]["kl"] < 0.9 * metrics(tmp_path / "out")["start"]["kl"]
+    assert torch.equal(codes(tmp_path / "start"), codes(tmp_path / "out"))
+
+
+@pytest.mark.parametrize(
+    ("script", "flags", "rate"),
+    [
+        ("qad", ("INT4_W_INT8_A",), "0.002"),
+        ("qad", ("INT4_W", "--scale_learning_rate", 5e-4), "0.0005"),
+        ("qad", ("INT4_W", "--lora"), "0.0005"),
+        ("qad", ("NVFP4_W",), "0.0005"),
+        ("qat", ("INT4_W",), "0.0005"),
+    ],
+)
+def test_scales_learn_faster_when_distilling_cannot_change_their_codes(script, flags, rate, llama, text, tmp_path):
+    said = stage(script, llama, text, tmp_path / "out", "--quant_cfg", *flags, "--dry_run").stdout
+    assert f"and {rate} for the scales" in said
+
+
+def test_only_the_raised_default_is_ramped_and_a_resume_keeps_it(llama, text, tmp_path):
+    flags = ("--quant_cfg", "INT4_W", "--max_steps", 4, "--save_steps", 2, "--do_eval", "false")
+    stage("qad", llama, text, tmp_path / "whole", *flags)
+    stage("qad", llama, text, tmp_path / "given", *flags, "--scale_learning_rate", 2e-3)
+    assert differing(tmp_path / "whole", tmp_path / "given")
+    shutil.copytree(tmp_path / "whole", tmp_path / "cut", ignore=shutil.ignore_patterns("checkpoint-4", "nanoqat.json"))
+    result = stage("qad", llama, text, tmp_path / "cut", *flags, "--scale_learning_rate", 5e-4, ok=False)
+    assert_refused(result, "--scale_learning_rate is 0.0005 but was 0.002")
+    assert "Resuming" in stage("qad", llama, text, tmp_path / "cut", *flags, "--scale_learning_rate", 2e-3).stdout
+    assert not differing(tmp_path / "whole", tmp_path / "cut")
+
+
+def test_a_run_begun_under_other_defaults_goes_on_with_them(llama, text, tmp_path):
+    flags = ("--quant_cfg", "INT4_W", "--max_steps", 4, "--save_steps", 2, "--do_eval", "false")
+    stage("qad", llama, text, tmp_path / "whole", *flags, "--calib_algorithm", "mse", "--scale_learning_rate", 0.02)
+    shutil.copytree(tmp_path / "whole", tmp_path / "old", ignore=shutil.ignore_patterns("checkpoint-4", "nanoqat.json"))
+    settings = json.loads((tmp_path / "old/run.json").read_text())
+    settings["given"] = [name for name in settings["given"] if name not in ("calib_algorithm", "scale_learning_rate")]
+    settings["unresolved"]["calib_algorithm"] = None
+    settings["calib_algorithm"] = "max"  # as if calibrating again gave other scales than the checkpoint's
+    (tmp_path / "old/run.json").write_text(json.dumps(settings))
+    assert "Resuming" in stage("qad", llama, text, tmp_path / "old", *flags).stdout
+    assert not differing(tmp_path / "whole", tmp_path / "old")
+
+
+def test_the_default_rate_does_not_undo_a_calibration_that_lost_little(llama, much_text, tmp_path):
+    stage("calibrate", llama, much_text, tmp_path / "start", "--quant_cfg", "INT8_W")
+    flags = ("--learning_rate", 0, "--max_steps", 12, "--eval_size", 16, "--lr_scheduler_type", "constant")
+    stage("qad", tmp_path / "start", much_text, tmp_path / "default", *flags)
+    stage("qad", tmp_path / "start", much_text, tmp_path / "given", *flags, "--scale_learning_rate", 2e-3)
+    default, given = metrics(tmp_path / "default"), metrics(tmp_path / "given")
+    assert default["final"]["kl"] < 1.05 * default["start"]["kl"] < given["final"]["kl"]
