@@ -72,13 +72,13 @@ def write_checked(
         del item  # before the next one is read
     writer.close()
     files = TensorFiles(folder)
-    for name, expected in checksums.items():
-        require_match(name, bytes_checksum(files.read(name)) == expected)
+    for name, found in zip(checksums, map(bytes_checksum, files.read_each(checksums)), strict=True):
+        require_match(name, found == checksums[name])
+    stored = files.read_each(f"{layer}.{word}" for layer, (words, _) in layers.items() for word in words)
     for layer, (words, expected) in layers.items():
         assert decode
         stop_alone_if_requested()
-        values = decode(layer, {word: files.read(f"{layer}.{word}") for word in words})
-        require_match(layer, value_checksum(values) == expected)
+        require_match(layer, value_checksum(decode(layer, {word: next(stored) for word in words})) == expected)
 
 
 def add_quantization_config(folder: Path, value: dict[str, Any]) -> None:

@@ -13,7 +13,7 @@ from .presets import STOCK_EXCLUSIONS
 from .rules import CLASSES_WITHOUT_QUANTIZERS, Rule, Scheme
 
 SMALLER_GROUPS = (64, 32)
-CLASSES = {"embedding": "nn.Embedding", "attention": None}
+CLASSES = dict.fromkeys(("projection", "head", "router"), "nn.Linear") | {"embedding": "nn.Embedding", "kv": None}
 SPARED_ROLES = {"head": "output head", "embedding": "embedding", "router": "MoE router"}
 
 
@@ -90,16 +90,14 @@ def assign(scheme: Scheme, sites: dict[str, Site], attention: list[str], ignore:
 
 
 def apply_rules(scheme: Scheme, sites: dict[str, Site], attention: list[str]) -> dict[str, Choice]:
-    choices = {f"{name}.{which}_bmm_quantizer": Choice("kv", "attention") for name in attention for which in "kv"}
+    choices = {f"{name}.{which}_bmm_quantizer": Choice("kv", "kv") for name in attention for which in "kv"}
     for name, role in ((name, site.role) for name, site in sites.items()):
         for kind in ("weight",) if role == "embedding" else ("weight", "input"):
             choices[f"{name}.{kind}_quantizer"] = Choice(kind, role, why_not=SPARED_ROLES.get(role, Choice.why_not))
     for rule in scheme.rules:
         # A recipe gives thousands of exact names for a large model; looking them up keeps this linear.
         names = [rule.pattern] if rule.pattern in choices else [n for n in choices if fnmatchcase(n, rule.pattern)]
-        matched = [
-            choices[name] for name in names if rule.parent_class in (None, CLASSES.get(choices[name].role, "nn.Linear"))
-        ]
+        matched = [c for c in map(choices.__getitem__, names) if rule.parent_class in (None, CLASSES[c.role])]
         if not matched and not may_match_nothing(rule):
             raise UserError(
                 f"--quant_cfg {scheme.name}: the rule {rule.pattern!r} matches nothing. It must match the whole of a "

@@ -161,18 +161,13 @@ def parse_rule(entry: Any, where: str) -> Rule:
     if not cfg:
         return Rule(pattern, enable, parent_class=parent)
     where = f"{where} ({pattern})"
-    specs = named_specs(cfg, where) if isinstance(cfg, str) else described_specs(cfg, where)
+    specs = {} if isinstance(cfg, str) else described_specs(cfg, where)
+    for kind, formats in NAMED_FORMATS.items() if isinstance(cfg, str) else ():
+        specs[kind] = formats.get(cfg.upper(), f"{where}: {cfg!r} is no {kind} format. Use {', '.join(formats)}.")
     for kind, spec in specs.items():
         if enable and isinstance(spec, str) and pattern.endswith(QUANTIZERS[kind]):
             raise UserError(spec)  # certain already, so say it before the model loads
     return Rule(pattern, enable, specs, parent, default_group=isinstance(cfg, str))
-
-
-def named_specs(word: str, where: str) -> dict[str, Spec | str]:
-    return {
-        kind: formats.get(word.upper(), f"{where}: {word!r} is no {kind} format. Use one of {', '.join(formats)}.")
-        for kind, formats in NAMED_FORMATS.items()
-    }
 
 
 def described_specs(cfg: Any, where: str) -> dict[str, Spec | str]:

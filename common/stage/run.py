@@ -63,8 +63,7 @@ class Run:
 
     def record(self) -> dict[str, Any]:
         """nanoqat.json, but for the hash of the codes."""
-        moved = self.flags.original_model
-        first = {"original_model": self.original.name, "revision": self.original.revision} if moved else {}
+        moved = {"original_model": self.original.name, "revision": self.original.revision}
         stages = [*self.input.record["stages"], {"script": self.settings["script"], "flags": self.settings}]
-        kept = {key: self.input.record[key] for key in ("original_model", "revision", "dtype")}
-        return {"format_version": FORMAT_VERSION, **kept, **first, "quant_cfg": self.plan.quant_cfg, "stages": stages}
+        kept = {key: self.input.record[key] for key in (*moved, "dtype")} | (moved if self.flags.original_model else {})
+        return {"format_version": FORMAT_VERSION, **kept, "quant_cfg": self.plan.quant_cfg, "stages": stages}

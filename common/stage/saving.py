@@ -83,10 +83,7 @@ def _save_adapter(run: Run, model: LanguageModel, folder: Path) -> None:
         return
     tensors = adapter_tensors(adapter, run.input.sites, model.read)
     start = "the calibrated weights in the run's `start/`" if run.calibration else "the run's input model"
-    note = (
-        "It is added to the product of the packed weights of the folder above. export.py writes both for serving."
-        if run.plan.packed
-        else f"It applies to {start}, inside the mask and the quantizer. It is here for inspection: a finished stage's "
-        "weights already contain it, and on another base it does not give the trained model. Use export.py for that."
-    )
+    note = f"It applies to {start}, inside the mask and the quantizer, and on no other base."
+    note = "It is added to the product of the packed weights of the folder above." if run.plan.packed else note
+    note += " For the trained model, use export.py."
     on_main(lambda: write_adapter(folder / "adapter_model", adapter, run.input.sites, tensors, run.input.name, note))

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from ..data.batches import TrainingRows, dealt, evaluation_batches
@@ -68,7 +68,10 @@ def steps(
         how, checkpoints = run.training, checkpoints_of(run, model)
     order = TrainingRows(run.data, flags.seed, flags.row_length, flags.global_batch_size)
     progress = read_progress(run.checkpoint) if checkpoints and run.checkpoint else Progress()
-    blocks = [block for each in filter(None, (model, teacher)) for block in _blocks_to_compile(run, each)]
+    reasons = {each: _why_eager(run, each) for each in (model, teacher) if each}
+    blocks = [block for each, why in reasons.items() if not why for block in find_blocks(each.model)[1]]
+    if how.steps:
+        say(f"The blocks are not compiled: {reasons[model]}." if reasons[model] else "The blocks are compiled.")
     evaluation = partial(_evaluate, run, model, teacher) if flags.do_eval else None
 
     with holding(run.folder), closing(Log(run, keep_until=progress.step or -1)) as log:
@@ -79,9 +82,7 @@ def steps(
                 with compiled_blocks(blocks):
                     yield step
         except FloatingPointError as error:
-            fix = (
-                f"Lower --learning_rate ({flags.learning_rate}) or --scale_learning_rate, or check the data and model."
-            )
+            fix = f"Lower --learning_rate ({flags.learning_rate}) or --scale_learning_rate, or check the data."
             raise UserError(f"{error} Earlier checkpoints are whole. {fix}") from None
         finally:  # also when the script leaves the loop early
             loop.close()
@@ -101,17 +102,20 @@ def _evaluate(run: Run, model: LanguageModel, teacher: LanguageModel | None) -> 
     return figures
 
 
-def _blocks_to_compile(run: Run, model: LanguageModel) -> list[nn.Module]:
+def _why_eager(run: Run, model: LanguageModel) -> str | None:
     """Experts' shapes change with every batch, and a hook inside a block would be compiled anew for each."""
-    stack, blocks = find_blocks(model.model)
-    is_watched_inside = any(name.rpartition(".")[0] != stack for name in run.watched)
-    has_experts = any("expert" in name for name in model.tensors)
     # A GPU's steps are so short that only their number counts. For a stream, the work is underestimated.
     tokens = int(run.data.train.lengths.sum()) * run.steps / run.training.steps_per_epoch / world_size()
     work = tokens * sum(tensor.numel() for tensor in model.tensors.values()) if device().type == "cpu" else 0
     repays = run.steps >= _STEPS_THAT_REPAY_COMPILING or work >= _WORK_THAT_REPAYS_COMPILING
-    is_wanted = "torch_compile" in run.flags.chosen or repays
-    return list(blocks) if is_wanted and not (is_watched_inside or has_experts) else []
+    stack = find_blocks(model.model)[0]
+    reasons = {
+        "--torch_compile is false": not run.flags.torch_compile,
+        "they have experts": any("expert" in name for name in model.tensors),
+        "modules inside them are compared": any(name.rpartition(".")[0] != stack for name in run.watched),
+        "the run is short, and --torch_compile is not given": not (repays or "torch_compile" in run.flags.chosen),
+    }
+    return next(filter(reasons.get, reasons), None)
 
 
 def _end_on_best_or_last(run: Run, model: LanguageModel, progress: Progress) -> None:

@@ -7,10 +7,11 @@ transformers' own conversion tables translate.
 import copy
 import errno
 import json
+import math
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,7 @@ from ..quant.formats import Shape
 from ..system.errors import UserError
 from ..system.files import sync
 
-_INDEX = "model.safetensors.index.json"
+_INDEX, _WEIGHTS_PER_OPENING = "model.safetensors.index.json", 16 << 20
 _load_pickled = partial(torch.load, map_location="cpu", mmap=True, weights_only=True)
 
 
@@ -52,13 +53,19 @@ class TensorFiles:
         self.names = self.shapes.keys()
 
     def read(self, name: str) -> Tensor:
-        if name not in self._files:
-            raise UserError(f"{self.folder} has no tensor {name}. Copy the folder again, whole.")
-        if self._files[name].suffix == ".bin":
-            return _load_pickled(self._files[name])[name]
-        # Opened anew each time, since an open file keeps every page that was read in this process's memory.
-        with safe_open(self._files[name], "pt") as file:
-            return file.get_tensor(name)
+        return next(self.read_each([name]))
+
+    def read_each(self, names: Iterable[str]) -> Iterator[Tensor]:
+        """Opening a file parses its whole header, but an open one keeps every page that was read. Hence a limit."""
+        opened, size = None, 0
+        for name in names:
+            if not (path := self._files.get(name)):
+                raise UserError(f"{self.folder} has no tensor {name}. Copy the folder again, whole.")
+            if path != opened or size > _WEIGHTS_PER_OPENING:
+                read = _load_pickled(path).__getitem__ if path.suffix == ".bin" else safe_open(path, "pt").get_tensor
+                opened, size = path, 0
+            size += math.prod(self.shapes[name])
+            yield read(name)
 
 
 def _weight_files(folder: Path) -> list[Path]:
@@ -163,12 +170,12 @@ def memory_reader(model: Any, files: TensorFiles, packed: set[str]) -> Callable[
 
     def read(name: str) -> Tensor:
         name = resolve(name)
-        key, pattern = pieces[origin[name]][0]
+        key, pattern = (parts := pieces[origin[name]])[0]
         if pattern is None:
             return files.read(key)
         converter = copy.deepcopy(by_pattern[pattern])
-        for key, pattern in pieces[origin[name]]:
-            converter.add_tensor(origin[name], key, pattern, files.read(key))
+        for (key, pattern), piece in zip(parts, files.read_each(key for key, _ in parts), strict=True):
+            converter.add_tensor(origin[name], key, pattern, piece)
         tensor = converter.convert(origin[name], model=model, config=model.config)[name]
         return tensor[0] if isinstance(tensor, list) else tensor
 

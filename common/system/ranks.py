@@ -230,10 +230,8 @@ def _explain(error: Exception) -> str | None:
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in text:
         return _OUT_OF_MEMORY
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        return (
-            f"the disk is full ({text}). Earlier checkpoints are whole: free some space, or lower "
-            "--save_total_limit, and run the same command."
-        )
+        fix = "free some space, or lower --save_total_limit, and run the same command."
+        return f"the disk is full ({text}). Earlier checkpoints are whole: {fix}"
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}. Check the path and its permissions."
     if isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo/transport" in text):

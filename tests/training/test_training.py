@@ -21,6 +21,7 @@ def test_the_main_job_under_torchrun_with_nothing_but_a_model(llama, tmp_path):
     out, flags = tmp_path / "qat", ("--quant_cfg", "INT4_W_INT8_A", "--train_size", 24, "--eval_size", 6)
     result = torchrun("qat.py", "--model_name_or_path", llama, "--output_dir", out, *flags, ranks=2)
     assert "writes its own text" in result.stdout and "export.py" in result.stdout
+    assert "The blocks are not compiled: the run is short" in result.stdout
     assert "eagerly" not in result.stderr and "deprecated" not in result.stderr
     assert metrics(out)["steps"] == 3 and metrics(out)["quantized"] == 1 and 0 < metrics(out)["final"]["kl"] < 0.1
     assert {"README.md", "run.json", "nanoqat.json", "log.jsonl", "tokenizer.json"} <= {
@@ -221,7 +222,8 @@ def test_compiled_blocks_take_the_steps_that_eager_ones_take(llama, scored, tmp_
     flags += ("--per_device_train_batch_size", 16, "--gradient_checkpointing", "--block_loss_weight", 1)
     stage("qad", llama, scored, tmp_path / "eager", *flags, ranks=2)
     result = stage("qad", llama, scored, tmp_path / "compiled", *flags, "--torch_compile", ranks=2)
-    assert "UserWarning" not in result.stderr
+    assert "UserWarning" not in result.stderr and "eagerly" not in result.stderr
+    assert "The blocks are compiled." in result.stdout
     for key in ("loss", "block_loss", "grad_norm"):
         eager, compiled = ([line[key] for line in log(tmp_path / name)] for name in ("eager", "compiled"))
         assert compiled == pytest.approx(eager, rel=0.05)
