@@ -1,8 +1,8 @@
-# Each target sets up its own environment in .venv.
+# Each target but gpu-check sets up its own environment in .venv.
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint gpu-check
 
 demo: .venv/installed
 	$(BIN)/python qat.py --quant_cfg INT4_W_INT8_A --output_dir out/demo
@@ -16,6 +16,10 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+# With the Python on the PATH, since a cluster's image has its own torch.
+gpu-check:
+	$(PYTHON) benchmarks/gpu_check.py
 
 .venv/installed: requirements.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

@@ -1,6 +1,7 @@
-"""The comparison with the peers. Their libraries are not installed here, so the peer is the plain fine-tune."""
+"""The comparison with the peers, and the check of a new machine. Of the peers, only the plain fine-tune is here."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -53,3 +54,15 @@ def test_a_peers_setting_is_chosen_on_the_tuning_rows():
 def test_autorounds_rows_keep_their_beginnings_and_need_no_padding():
     assert equally_long([[1], [2, 3, 4], [5, 6]]) == [[1, 2, 3], [2, 3, 4], [5, 6, 1]]
     assert equally_long([[1, 2], [3, 4]]) == [[1, 2], [3, 4]]
+
+
+def test_the_check_of_a_new_machine_passes_with_only_the_training_packages(tmp_path):
+    """A module that is None in sys.modules cannot be imported, here or in the runs that the check starts."""
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys; sys.modules.update(datasets=None, gguf=None, matplotlib=None)"
+    )
+    command = [sys.executable, ROOT / "benchmarks/gpu_check.py", "--log", tmp_path / "log.txt"]
+    result = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"PYTHONPATH": str(tmp_path)})
+    assert result.returncode == 0, result.stdout + result.stderr + (tmp_path / "log.txt").read_text()[-5000:]
+    assert "export as gguf: gguf is not installed" in result.stdout and "nanoqat's is" in result.stdout
+    assert sum(line.startswith("ok") for line in result.stdout.splitlines()) >= 19
