@@ -8,8 +8,9 @@ demo: .venv/installed
 	$(BIN)/python qat.py --quant_cfg INT4_W_INT8_A --output_dir out/demo
 	$(BIN)/python export.py --model_name_or_path out/demo --output_dir out/demo-export
 
+# Three workers keep two cores busy, since some tests mostly wait.
 test: .venv/installed-dev
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(BIN)/pytest -q -n 3 --dist worksteal
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -23,9 +24,9 @@ gpu-check:
 
 .venv/installed: requirements.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -r requirements.txt
+	$(BIN)/pip install -q --no-compile -r requirements.txt
 	touch $@
 
 .venv/installed-dev: requirements-dev.txt .venv/installed
-	$(BIN)/pip install -q -r requirements-dev.txt
+	$(BIN)/pip install -q --no-compile -r requirements-dev.txt
 	touch $@

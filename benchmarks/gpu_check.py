@@ -162,7 +162,7 @@ def step_speed(folder, method, speeds):
     return f"{speeds[method]:,.0f} tokens/s in {result['peak_gb']:.1f} GB{ratio}"
 
 
-def checks(folder):
+def checks(folder, is_timed):
     yield "random models", partial(make_inputs, folder)
     yield "codes on the device and the CPU, eager and compiled", same_codes
     yield "dense calibrate", partial(calibration_speed, folder)
@@ -181,18 +181,20 @@ def checks(folder):
             yield f"{model} export as {format_name}", partial(exported, folder, f"{model}-qad", format_name)
     yield "a killed run resumes", partial(killed_and_resumed, folder)
     speeds = {}
-    for method in ("nanoqat", "plain", "torchao", "modelopt"):
+    for method in ("nanoqat", "plain", "torchao", "modelopt") if is_timed else ():
         yield f"a compiled step, {method}", partial(step_speed, folder, method, speeds)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--log", type=Path, default=Path("out/gpu-check.log"), help="gets all that the runs print")
-    file, failures = parser.parse_args().log, 0
+    parser.add_argument("--untimed", action="store_true", help="leave out the timed steps, which take the longest")
+    flags = parser.parse_args()
+    file, failures = flags.log, 0
     file.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=file.parent) as folder, file.open("w", buffering=1) as log:
         os.environ["HF_HOME"] = str(Path(folder).resolve() / "cache")
-        for name, check in checks(Path(folder).resolve()):
+        for name, check in checks(Path(folder).resolve(), not flags.untimed):
             began = time.monotonic()
             try:
                 with contextlib.redirect_stdout(log), contextlib.redirect_stderr(log):

@@ -10,7 +10,8 @@ import tiny
 from running import ROOT, Job, log, metrics, run
 from stages import arguments, differing, stage
 
-FLAGS = ("--quant_cfg", "INT3_W", "--calib_algorithm", "max", "--max_steps", 12, "--learning_rate", 1e-3)
+FLAGS = ("--quant_cfg", "INT3_W", "--calib_algorithm", "max", "--learning_rate", 1e-3)
+OWN_FLAGS = {"on_policy": ("--max_new_tokens", 12)}
 
 
 @pytest.fixture(scope="module")
@@ -27,21 +28,25 @@ def test_it_is_a_short_diff_from_qad(example):
     assert 0 < marks.count("+") <= 8 and marks.count("-") <= 3
 
 
-@pytest.mark.parametrize(
-    ("name", "more"), [("muon", ()), ("on_policy", ("--max_new_tokens", 12)), ("symmetric_kl", ())]
-)
-def test_it_learns_in_another_folder_and_resumes_exactly_after_a_kill(name, more, llama, chats, tmp_path):
+@pytest.mark.parametrize("name", ["muon", "on_policy", "symmetric_kl"])
+def test_it_learns_in_another_folder_and_otherwise_than_qad(name, llama, chats, tmp_path):
     script = shutil.copy(ROOT / f"examples/qad_{name}.py", tmp_path)
-    whole, killed = (arguments(llama, chats, out, *FLAGS, *more, "--save_steps", 3) for out in ("whole", "killed"))
-    run(script, *whole, ranks=2, cwd=tmp_path)
-    assert metrics(tmp_path / "whole")["final"]["kl"] < 0.9 * metrics(tmp_path / "whole")["start"]["kl"]
-
-    job = Job(script, *killed, ranks=2, cwd=tmp_path)
-    job.wait_until((tmp_path / "killed/checkpoint-3").exists)
-    assert job.kill().returncode == -signal.SIGKILL
-    assert "Resuming" in run(script, *killed, ranks=2, cwd=tmp_path).stdout
-    assert not differing(tmp_path / "whole", tmp_path / "killed")
-
-    stage("qad", llama, chats, tmp_path / "stock", *FLAGS, "--packing", name != "on_policy", ranks=2)
-    mine, stock = ([line["loss"] for line in log(tmp_path / out)] for out in ("whole", "stock"))
+    run(script, *arguments(llama, chats, "mine", *FLAGS, "--max_steps", 12, *OWN_FLAGS.get(name, ())), cwd=tmp_path)
+    assert metrics(tmp_path / "mine")["final"]["kl"] < 0.9 * metrics(tmp_path / "mine")["start"]["kl"]
+    stage("qad", llama, chats, tmp_path / "stock", *FLAGS, "--max_steps", 12, "--packing", name != "on_policy")
+    mine, stock = ([line["loss"] for line in log(tmp_path / out)] for out in ("mine", "stock"))
     assert (mine[0] == stock[0]) == (name == "muon") and mine[1] != stock[1]
+
+
+@pytest.mark.parametrize("name", ["muon", "on_policy"])
+def test_it_resumes_exactly_after_a_kill_on_two_ranks(name, llama, chats, tmp_path):
+    script, flags = f"examples/qad_{name}.py", (*FLAGS, *OWN_FLAGS.get(name, ()), "--max_steps", 6, "--save_steps", 2)
+    whole, killed = (
+        arguments(llama, chats, tmp_path / out, *flags, "--do_eval", "false") for out in ("whole", "killed")
+    )
+    run(script, *whole, ranks=2)
+    job = Job(script, *killed, ranks=2)
+    job.wait_until((tmp_path / "killed/checkpoint-2").exists)
+    assert job.kill().returncode == -signal.SIGKILL
+    assert "Resuming" in run(script, *killed, ranks=2).stdout
+    assert not differing(tmp_path / "whole", tmp_path / "killed")

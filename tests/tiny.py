@@ -19,6 +19,7 @@ FAMILY_SETTINGS = {
     "gemma3_text": {"sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"]},
     "granite": {"logits_scaling": 3.0, "residual_multiplier": 0.5},
     "cohere": {"logit_scale": 0.5},
+    "opt": {"ffn_dim": 128, "word_embed_proj_dim": 64},
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
 }

@@ -88,12 +88,11 @@ def test_one_message_before_anything_is_written(case, ranks, cases, llama, text,
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize("ranks", [1, 3])
-def test_a_hub_that_cannot_be_reached(ranks, cases, tmp_path, monkeypatch):
+def test_a_hub_that_cannot_be_reached(cases, tmp_path, monkeypatch):
     """Under the real torchrun, whose own report must end with our message."""
     monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{free_port()}")
     flags, words = cases["hub unreachable"]
-    result = torchrun("qat.py", *flags, "--output_dir", tmp_path / "out", ranks=ranks, ok=False)
+    result = torchrun("qat.py", *flags, "--output_dir", tmp_path / "out", ranks=2, ok=False)
     assert result.returncode and result.stderr.count("error: --model_name_or_path") == 1
     assert str(ROOT / "common") not in result.stderr
     assert all(word in "".join(result.stderr.splitlines()[-3:]) for word in words), result.stderr

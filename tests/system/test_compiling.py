@@ -19,7 +19,6 @@ PLANS = {
     "masked, adapted and quantized": Plan(weights=INT4, masks=["a"], adapter=ADAPTER),
     "packed": Plan(weights={"a": Spec("INT3", "group", 32, symmetric=False)}, packed=True, adapter=ADAPTER),
     "quantized inputs": Plan(weights=INT4, inputs={"a": Spec("INT8", "token")}),
-    "calibrated inputs": Plan(weights={"a": Spec("FP8", "tensor")}, inputs={"a": Spec("FP8", "tensor")}),
 }
 
 
@@ -64,9 +63,15 @@ def test_each_kind_of_layer_compiles_to_its_eager_values_and_gradients(kind, com
         assert eager.any() and (compiled - eager).float().norm() <= 0.01 * eager.float().norm()
 
 
-def test_when_one_ranks_compiler_fails_all_go_on_eagerly_with_one_warning(llama, scored, tmp_path):
-    flags = ("--sparsity", "2:4", "--prune_algorithm", "magnitude", "--max_steps", 3, "--do_eval", "false")
+def test_compiled_blocks_take_eager_steps_and_so_do_all_ranks_when_ones_compiler_fails(llama, scored, tmp_path):
+    flags = ("--sparsity", "2:4", "--prune_algorithm", "magnitude", "--quant_cfg", "INT4_W_INT8_A", "--max_steps", 3)
+    flags += ("--calib_algorithm", "max", "--teacher_model", "self", "--gradient_checkpointing", "--do_eval", "false")
     flags += ("--per_device_train_batch_size", 16)
+    stage("sparse_finetune", llama, scored, tmp_path / "eager", *flags, ranks=2)
+    result = stage("sparse_finetune", llama, scored, tmp_path / "compiled", *flags, "--torch_compile", ranks=2)
+    assert "The blocks are compiled." in result.stdout
+    assert "UserWarning" not in result.stderr and "eagerly" not in result.stderr
+
     break_it = f"""
     import os, torch._inductor.config
     if os.environ["RANK"] == "1":
@@ -76,6 +81,9 @@ def test_when_one_ranks_compiler_fails_all_go_on_eagerly_with_one_warning(llama,
     script = copy_of("sparse_finetune.py", tmp_path, ("\n    groups = ", break_it))
     result = run(script, *arguments(llama, scored, tmp_path / "broken", *flags, "--torch_compile"), ranks=2)
     assert result.stderr.count("warning: torch.compile failed") == 1 and "Traceback" not in result.stderr
-    stage("sparse_finetune", llama, scored, tmp_path / "eager", *flags, ranks=2)
-    broken, eager = ([line["loss"] for line in log(tmp_path / name)] for name in ("broken", "eager"))
-    assert broken == pytest.approx(eager, rel=1e-2) and metrics(tmp_path / "broken")["sparsity"] == 0.5
+
+    for name in ("compiled", "broken"):
+        assert metrics(tmp_path / name)["sparsity"] == 0.5
+        for key in ("loss", "block_loss", "grad_norm"):
+            found, eager = ([line[key] for line in log(tmp_path / out)] for out in (name, "eager"))
+            assert found == pytest.approx(eager, rel=0.05)

@@ -92,7 +92,7 @@ def test_a_plain_fine_tune_takes_the_steps_that_torch_takes(scored, scored_rows,
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "mixtral", "mamba", "lfm2", "opt", "gpt_neox"])
 def test_evaluation_equals_transformers_whatever_the_packing(family, scored, scored_rows, tmp_path):
-    settings = {"lfm2": {"layer_types": ["conv", "full_attention"]}, "opt": {"ffn_dim": 128, "word_embed_proj_dim": 64}}
+    settings = {"lfm2": {"layer_types": ["conv", "full_attention"]}}
     model = tiny.make_model(tmp_path / "model", family, **settings.get(family, {}))
     flags = ("--eval_dataset", scored, "--bf16", "false", "--do_train", "false", "--per_device_eval_batch_size", 2)
     result = stage(
@@ -215,15 +215,3 @@ def test_tensorboard_and_wandb_get_the_log(llama, text, tmp_path):
     events = EventAccumulator(str(out / "tensorboard")).Reload().Scalars("loss")
     assert [event.value for event in events] == pytest.approx(losses(out))
     assert b"grad_norm" in next(out.glob("wandb/offline-run-*/*.wandb")).read_bytes()
-
-
-def test_compiled_blocks_take_the_steps_that_eager_ones_take(llama, scored, tmp_path):
-    flags = ("--quant_cfg", "INT4_W_INT8_A", "--calib_algorithm", "max", "--max_steps", 3, "--do_eval", "false")
-    flags += ("--per_device_train_batch_size", 16, "--gradient_checkpointing", "--block_loss_weight", 1)
-    stage("qad", llama, scored, tmp_path / "eager", *flags, ranks=2)
-    result = stage("qad", llama, scored, tmp_path / "compiled", *flags, "--torch_compile", ranks=2)
-    assert "UserWarning" not in result.stderr and "eagerly" not in result.stderr
-    assert "The blocks are compiled." in result.stdout
-    for key in ("loss", "block_loss", "grad_norm"):
-        eager, compiled = ([line[key] for line in log(tmp_path / name)] for name in ("eager", "compiled"))
-        assert compiled == pytest.approx(eager, rel=0.05)
