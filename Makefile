@@ -24,9 +24,9 @@ gpu-check:
 
 .venv/installed: requirements.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -r requirements.txt
+	$(BIN)/pip install -q $(PIP_FLAGS) -r requirements.txt
 	touch $@
 
 .venv/installed-dev: requirements-dev.txt .venv/installed
-	$(BIN)/pip install -q -r requirements-dev.txt
+	$(BIN)/pip install -q $(PIP_FLAGS) -r requirements-dev.txt
 	touch $@

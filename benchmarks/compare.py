@@ -3,13 +3,15 @@
     python benchmarks/compare.py --peers_python peers/bin/python --dataset valid.txt --eval_dataset test.txt
     python benchmarks/compare.py ... 'speed/*' accuracy/autoround    # only these runs
 
-Every finished run is kept in --folder, so the same command goes on where it stopped.
+Every finished run is kept in --folder, so the same command goes on where it stopped. The speed/ runs of one
+kind are in memory together, and take their steps in turn.
 """
 
 import argparse
 import json
 import os
 import platform
+import random
 import shutil
 import statistics
 import subprocess
@@ -19,12 +21,15 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-sys.path.insert(0, str(HERE.parent))
+sys.path[:0] = [str(HERE.parent), str(HERE.parent / "tests")]
 
 from tables import SWEEPS, best_run, swept_setting, tables  # noqa: E402
+from turns import take_turns  # noqa: E402
 
 TUNING_ROWS = 8  # the evaluation rows after the scored ones choose among learning rates
 WARM_UP_STEPS = 2  # these compile, and allocate the optimizer's state
+EXPERTS = {"num_experts": 64, "num_experts_per_tok": 8, "moe_intermediate_size": 256, "num_hidden_layers": 4}
+EXPERTS |= {"hidden_size": 512, "num_attention_heads": 8, "head_dim": 64, "initializer_range": 0.02}
 
 
 def parse():
@@ -38,7 +43,7 @@ def parse():
     parser.add_argument("--dataset", required=True)
     parser.add_argument("--eval_dataset", required=True)
     sizes = {"bits": 4, "group_size": 64, "length": 512, "batch_size": 2, "calib_size": 128, "eval_size": 32}
-    for name, default in (sizes | {"steps": 64, "timed_steps": 3, "autoround_steps": 200}).items():
+    for name, default in (sizes | {"steps": 64, "timed_steps": 10, "autoround_steps": 200}).items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"(default: {default})")
     return parser.parse_args()
 
@@ -47,12 +52,15 @@ def all_runs(flags):
     """Each run's name, and what it does."""
     runs = {}
     timed = {"steps": WARM_UP_STEPS + flags.timed_steps, "int8_inputs": True, "calibration": "max", "save": False}
-    for kind in ("qat", "distillation"):
-        runs[f"speed/{kind}-nanoqat"] = timed | {"method": "nanoqat", "distil": kind != "qat"}
-        for peer in ("plain", "modelopt", "torchao")[kind != "qat" :]:
+    peers = {"qat": ("plain", "modelopt", "torchao"), "distillation": ("modelopt", "torchao"), "experts": ("plain",)}
+    for kind in peers:
+        runs[f"speed/{kind}-nanoqat"] = timed | {"method": "nanoqat", "distil": kind == "distillation"}
+        for peer in peers[kind]:
             for mode in ("eager", "compiled"):
-                how = {"method": peer, "distil": kind != "qat", "compile": mode == "compiled", "rate": 1e-5}
+                how = {"method": peer, "distil": kind == "distillation", "compile": mode == "compiled", "rate": 1e-5}
                 runs[f"speed/{kind}-{peer}-{mode}"] = timed | how
+    for ranks in (1, 4):
+        runs[f"solving/{ranks}-ranks"] = {"method": "solving", "ranks": ranks, "save": False}
 
     scored = {"steps": flags.steps, "int8_inputs": False, "distil": True, "compile": False, "save": True}
     for method in ("nanoqat_calibrate", "nanoqat", "autoround", "gptq"):
@@ -115,13 +123,26 @@ def with_vocabulary(flags):
     return str(folder)
 
 
+def with_experts(flags):
+    """The same flags for a Qwen3-MoE of random weights, on random tokens. Its head is too small to count."""
+    import tiny
+
+    folder, rng = flags.folder / "experts", random.Random(0)
+    tiny.make_model(folder / "model", "qwen3_moe", max_position_embeddings=flags.length, **EXPERTS)
+    rows = [{"input_ids": rng.choices(range(3, 300), k=flags.length)} for _ in range(64)]
+    data = str(tiny.write_jsonl(folder / "rows.jsonl", rows))
+    changed = {"folder": folder, "model": str(folder / "model"), "dataset": data, "eval_dataset": data, "eval_size": 1}
+    write_tokens(flags := argparse.Namespace(**vars(flags) | changed))
+    return flags
+
+
 def call(command, log):
     with log.open("a") as file:
         # Some peers leave files in the working directory, so paths are absolute and that is the run's own folder.
         subprocess.run([str(word) for word in command], stdout=file, stderr=file, check=True, cwd=log.parent)
 
 
-def run_nanoqat(flags, job, output, log):
+def nanoqat_command(flags, job, output):
     scheme = f"INT{flags.bits}_W{'_INT8_A' if job['int8_inputs'] else ''}"
     settings = {
         **{"model_name_or_path": flags.model, "dataset": flags.dataset, "eval_dataset": flags.eval_dataset},
@@ -134,38 +155,70 @@ def run_nanoqat(flags, job, output, log):
     if job["method"] == "nanoqat":
         script = HERE.parent / ("qad.py" if job["distil"] else "qat.py")
         settings |= {"max_steps": job["steps"], "per_device_train_batch_size": flags.batch_size, "logging_steps": 1}
-    call([sys.executable, script, *(f"--{name}={value}" for name, value in settings.items())], log)
-    if job["save"]:
-        folders = ["--model_name_or_path", output / "stage", "--output_dir", output / "model"]
-        call([sys.executable, HERE.parent / "export.py", *folders], log)
-    steps = map(json.loads, (output / "stage" / "log.jsonl").read_text().splitlines())
-    peak = json.loads((output / "stage" / "metrics.json").read_text())["peak_memory_gb"]
-    return {"tokens_per_second": [step["tokens_per_second"] for step in steps], "peak_gb": peak}
+    return [sys.executable, script, *(f"--{name}={value}" for name, value in settings.items())]
 
 
-def run_peer(flags, job, output, log):
+def peer_command(flags, job, output):
     shared = {name: getattr(flags, name) for name in ("model", "bits", "group_size", "batch_size", "autoround_steps")}
     files = {"tokens": str(flags.folder / "tokens.json"), "output": str(output / "model")}
     (output / "model").mkdir()
-    call([flags.peers_python, HERE / "peers.py", json.dumps(job | shared | files)], log)
-    return json.loads((output / "model" / "figures.json").read_text())
+    return [flags.peers_python, HERE / "peers.py", json.dumps(job | shared | files)]
+
+
+def solving_command(flags, job, output):
+    asked = job | {"method": "nanoqat_calibrate", "int8_inputs": False, "save": True}
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node", job["ranks"]]
+    few_rows = ["--calib_algorithm=gptq", "--calib_size=4", "--torch_compile=false"]  # solving does not grow with them
+    return [*launcher, HERE / "solving_time.py", *nanoqat_command(flags, asked, output)[2:], *few_rows]
+
+
+def prepare(flags, job, output):
+    shutil.rmtree(output, ignore_errors=True)  # half a run has no meaningful time
+    output.mkdir(parents=True)
+    ours = {"nanoqat": nanoqat_command, "nanoqat_calibrate": nanoqat_command, "solving": solving_command}
+    return ours.get(job["method"], peer_command)(flags, job, output)
+
+
+def keep_result(job, output, figures):
+    """No figures stand for a failure."""
+    if figures is None:
+        print(f"{output.name} failed, and will be tried again next time: see {output / 'log.txt'}", file=sys.stderr)
+        return False
+    if job["method"] == "solving":
+        figures["solving"] = json.loads((output / "log.txt").read_text().partition("of solving: ")[2].splitlines()[0])
+    elif job["method"].startswith("nanoqat"):
+        figures["peak_gb"] = json.loads((output / "stage" / "metrics.json").read_text())["peak_memory_gb"]
+    else:
+        figures["peak_gb"] = json.loads((output / "model" / "figures.json").read_text())["peak_gb"]
+    (output / "result.json").write_text(json.dumps(figures | {"machine": machine(), "job": job}, indent=2))
+    return True
 
 
 def measure(flags, name, job):
     output = flags.folder / name
-    shutil.rmtree(output, ignore_errors=True)  # half a run has no meaningful time
-    output.mkdir(parents=True)
-    began, log = time.monotonic(), output / "log.txt"
+    command, began = prepare(flags, job, output), time.monotonic()
     try:
-        result = (run_nanoqat if job["method"].startswith("nanoqat") else run_peer)(flags, job, output, log)
+        call(command, output / "log.txt")
+        if job["save"] and job["method"].startswith("nanoqat"):
+            folders = ["--model_name_or_path", output / "stage", "--output_dir", output / "model"]
+            call([sys.executable, HERE.parent / "export.py", *folders], output / "log.txt")
     except subprocess.CalledProcessError:
-        print(f"{name} failed, and will be tried again next time: see {log}", file=sys.stderr)
-        return False
-    result |= {"seconds": time.monotonic() - began, "machine": machine(), "job": job}
-    if speeds := result.pop("tokens_per_second", [])[WARM_UP_STEPS:]:
-        result["tokens_per_second"] = statistics.median(speeds)
-    (output / "result.json").write_text(json.dumps(result, indent=2))
-    return True
+        return keep_result(job, output, None)
+    return keep_result(job, output, {"seconds": time.monotonic() - began})
+
+
+def measure_in_turns(flags, jobs):
+    """`jobs` go by their output folders."""
+    commands = [prepare(flags, job, output) for output, job in jobs.items()]
+    times = take_turns(commands, [output / "log.txt" for output in jobs], WARM_UP_STEPS + flags.timed_steps)
+    steps = json.loads((flags.folder / "tokens.json").read_text())["steps"]
+    tokens = [sum(len(document["input_ids"]) for document in step) for step in steps]
+
+    def figures(seconds):
+        speeds = [count / each for count, each in zip(tokens[1:], seconds, strict=False)][WARM_UP_STEPS - 1 :]
+        return {"tokens_per_second": statistics.median(speeds), "each_step": speeds}
+
+    return [keep_result(jobs[out], out, each and figures(each)) for out, each in zip(jobs, times, strict=True)]
 
 
 def score(flags, results):
@@ -221,11 +274,16 @@ def main():
 
     if flags.vocabulary:
         flags.model = with_vocabulary(flags)
-    succeeded = []
-    for name, job in runs.items():
-        if any(fnmatch(name, pattern) for pattern in flags.runs) and not (flags.folder / name / "result.json").exists():
-            print(f"Running {name}", flush=True)
-            succeeded.append(measure(flags, name, job))
+    wanted = [name for name in runs if any(fnmatch(name, pattern) for pattern in flags.runs)]
+    succeeded, left = [], [name for name in wanted if not (flags.folder / name / "result.json").exists()]
+    for kind in ("qat", "distillation", "experts"):
+        if names := [name for name in left if name.startswith(f"speed/{kind}-")]:
+            print(f"Running {', '.join(names)}", flush=True)
+            jobs = {flags.folder / name: runs[name] for name in names}
+            succeeded += measure_in_turns(with_experts(flags) if kind == "experts" else flags, jobs)
+    for name in (name for name in left if not name.startswith("speed/")):
+        print(f"Running {name}", flush=True)
+        succeeded.append(measure(flags, name, runs[name]))
     results = read_results(flags.folder)
     score(flags, results)
     (flags.folder / "tables.md").write_text(tables(results))

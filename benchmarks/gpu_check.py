@@ -32,11 +32,12 @@ import compare  # noqa: E402
 import tiny  # noqa: E402
 import torch  # noqa: E402
 
+from common.model.attention import Boundaries, attend_in_pieces  # noqa: E402
 from common.quant.quantizers import quantize_input, quantize_weight  # noqa: E402
 from common.quant.solvers import find_scales  # noqa: E402
 from common.schemes.presets import INPUT_FORMATS, WEIGHT_FORMATS  # noqa: E402
 from common.system.compiling import run_fused, set_compiling  # noqa: E402
-from common.system.device import device  # noqa: E402
+from common.system.device import attend_by_kernel, device  # noqa: E402
 
 IS_TINY = device().type == "cpu"
 LLAMA_1B = {"vocab_size": 128256, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
@@ -125,6 +126,20 @@ def same_codes():
     return f"{len(names)} formats"
 
 
+def same_attention():
+    """The device's kernel beside the general path, which the tests hold to the formula."""
+    bounds = torch.tensor([0, 3, 200, 201, 512], dtype=torch.int32)
+    tensors = [torch.randn(512, heads, 64, device=device()).bfloat16().requires_grad_() for heads in (8, 2, 2)]
+    for window in (None,) if IS_TINY else (None, 50):
+        by_kernel = attend_by_kernel(*tensors, Boundaries(bounds, bounds.to(device()), 512), 0.125, window)
+        assert by_kernel is not None, "this device has no kernel"
+        both = by_kernel, attend_in_pieces(*tensors, None, bounds, 0.125, window, None)
+        results = [[each, *torch.autograd.grad(each.float().square().sum(), tensors)] for each in both]
+        for found, expected in zip(*results, strict=True):
+            assert (found - expected).norm() < 0.02 * expected.norm(), f"they differ, with window {window}"
+    return "the same values and gradients"
+
+
 def killed_and_resumed(folder):
     more = {"quant_cfg": "INT4_W", "calib_algorithm": "max", "max_steps": 30, "save_steps": 2, "full_determinism": True}
     words = [f"--{name}={value}" for name, value in settings(folder, "experts", "killed", **more).items()]
@@ -153,7 +168,7 @@ def step_speed(folder, method, speeds):
     vars(flags).update(bits=4, group_size=64, autoround_steps=0, rates_from=None, peers_python=sys.executable)
     compare.write_tokens(flags)
     name = "speed/qat-nanoqat" if method == "nanoqat" else f"speed/qat-{method}-compiled"
-    succeeded = compare.measure(flags, name, compare.all_runs(flags)[name])
+    [succeeded] = compare.measure_in_turns(flags, {folder / name: compare.all_runs(flags)[name]})
     print(log := (folder / name / "log.txt").read_text())
     assert succeeded and "Running eagerly" not in log, "the run or its compiler failed"
     result = json.loads((folder / name / "result.json").read_text())
@@ -165,6 +180,7 @@ def step_speed(folder, method, speeds):
 def checks(folder, is_timed):
     yield "random models", partial(make_inputs, folder)
     yield "codes on the device and the CPU, eager and compiled", same_codes
+    yield "attention within documents", same_attention
     yield "dense calibrate", partial(calibration_speed, folder)
     yield (
         "experts calibrate",

@@ -7,7 +7,6 @@ It writes `figures.json` to the output folder, and beside it a model that transf
 
 import json
 import sys
-import time
 from itertools import chain, islice
 from pathlib import Path
 from types import SimpleNamespace
@@ -70,7 +69,6 @@ def llm_compressor(job, tokens):
         propagate_error=job.method != "autoround",
     )
     model.save_pretrained(job.output, save_compressed=True)
-    return {}
 
 
 def with_modelopt(model, job, tokens):
@@ -144,9 +142,7 @@ def train(job, tokens):
     optimizer = torch.optim.AdamW(model.train().parameters(), job.rate, weight_decay=0, fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / job.steps)
 
-    speeds = []
     for documents in tokens["steps"][: job.steps]:
-        began = time.monotonic()
         ids, labels, real = padded(documents)
         rows = slice(None) if real.all() else real.flatten()  # padding comes last, so attention needs no mask
         with autocast():
@@ -159,7 +155,6 @@ def train(job, tokens):
         schedule.step()
         optimizer.zero_grad()
         print(f"loss {loss.item():.4f}", flush=True)
-        speeds.append(int(real.sum()) / (time.monotonic() - began))
 
     if job.save:
         plain, layers = load(job, torch.float32), dict(model.named_modules())
@@ -169,7 +164,6 @@ def train(job, tokens):
                 is_rounded = isinstance(layer, torch.nn.Linear) and name.endswith("weight") and "lm_head" not in name
                 parameter.copy_(rounded(layer) if is_rounded else model.get_parameter(name))
         plain.save_pretrained(job.output)
-    return {"tokens_per_second": speeds}
 
 
 def peak_bytes():
@@ -182,5 +176,5 @@ if __name__ == "__main__":
     job = SimpleNamespace(**json.loads(sys.argv[1]))
     torch.manual_seed(0)
     method = llm_compressor if job.method in ("gptq", "autoround", "block_qad") else train
-    figures = method(job, json.loads(Path(job.tokens).read_text()))
-    Path(job.output, "figures.json").write_text(json.dumps(figures | {"peak_gb": peak_bytes() / 1e9}))
+    method(job, json.loads(Path(job.tokens).read_text()))
+    Path(job.output, "figures.json").write_text(json.dumps({"peak_gb": peak_bytes() / 1e9}))

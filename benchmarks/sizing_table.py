@@ -42,7 +42,7 @@ def main() -> None:
         for trains, distils, adapts, packed in MODES.values():
             plan = Plan(weights=weights, packed=packed, adapter=Adapter(8, 16, list(weights)) if adapts else None)
             flags = Settings(do_train=trains, gradient_checkpointing=True)
-            needs.append(estimate(model, plan, flags, ranks, 4 * 2048, model if distils else None, "cuda", True))
+            needs.append(estimate(model, plan, flags, ranks, 4 * 2048, model if distils else None, "accelerator", 1))
         cells = " | ".join(f"{each.memory / 1e9:.0f}" for each in needs)
         print(f"| {name} | {ranks} | {cells} | {needs[1].checkpoint / 1e9:.0f} |")
 

@@ -46,15 +46,18 @@ def tables(results):
             accuracy.append([title + setting + among, f"{result['kl']:.3f}", f"{result['seconds']:.0f}"])
 
     speed = []
-    for kind, label in (("qat", "QAT"), ("distillation", "Distillation")):
+    for kind, label in (("qat", "QAT"), ("distillation", "Distillation"), ("experts", "64 experts")):
         for method, title in TITLES.items():
             for result in runs_of(results, f"speed/{kind}-", method):
                 mode = {True: ", compiled", False: ", eager", None: ""}[result["job"].get("compile")]
                 speed.append([label, title + mode, f"{result['tokens_per_second']:.1f}", f"{result['peak_gb']:.2f}"])
 
+    solving = [result["solving"] for result in runs_of(results, "solving/", "solving")]
+    shares = [[str(len(each)), f"{max(each):.1f}", f"{max(each) / sum(each):.2f}"] for each in solving]
     parts = [
         _table(["Weights only", "KL", "Seconds"], accuracy),
         _table(["With INT8 inputs", "", "Tokens a second", "Peak GB"], speed),
+        _table(["Ranks", "Seconds of solving on the busiest", "Its share"], shares),
         f"Measured on: {'; '.join(sorted({result['machine'] for result in results.values()}))}.\n",
     ]
     return "\n".join(filter(None, parts))

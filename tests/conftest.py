@@ -7,6 +7,7 @@ import pytest
 # Before anything imports huggingface_hub, which reads these once. Tests use neither the network nor the user's cache.
 _home = tempfile.TemporaryDirectory()
 os.environ |= {"HF_HOME": _home.name, "TOKENIZERS_PARALLELISM": "false", "OMP_NUM_THREADS": "1"}
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"  # or every run that compiles starts more Pythons, to try the CPU out
 
 import tiny  # noqa: E402
 

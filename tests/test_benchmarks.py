@@ -30,12 +30,13 @@ def test_the_scorer_agrees_with_the_stage_whose_export_it_scores(llama, text, sc
 def test_a_comparison_keeps_finished_runs_and_refuses_other_settings(llama, text, tmp_path):
     def compare(*more):
         flags = ("--folder", tmp_path, "--model", llama, "--dataset", text, "--eval_dataset", text, "--length", 64)
-        flags += ("--vocabulary", 5000)
+        flags += ("--vocabulary", 5000, "--timed_steps", 2)
         command = [sys.executable, ROOT / "benchmarks/compare.py", "--peers_python", sys.executable, *flags, *more]
         return subprocess.run([*map(str, command), "speed/qat-plain-eager"], capture_output=True, text=True)
 
     first = compare()
     assert first.returncode == 0 and "Running" in first.stdout and "| QAT | transformers" in first.stdout, first.stderr
+    assert len(json.loads((tmp_path / "speed/qat-plain-eager/result.json").read_text())["each_step"]) == 2
     assert compare().stdout == (tmp_path / "tables.md").read_text() + "\n"
     assert json.loads((tmp_path / "padded-model/config.json").read_text())["vocab_size"] == 5000
     assert "--bits 3 differs" in compare("--bits", 3).stderr
@@ -65,4 +66,4 @@ def test_the_check_of_a_new_machine_passes_with_only_the_training_packages(tmp_p
     result = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"PYTHONPATH": str(tmp_path)})
     assert result.returncode == 0, result.stdout + result.stderr + (tmp_path / "log.txt").read_text()[-5000:]
     assert "export as gguf: gguf is not installed" in result.stdout
-    assert sum(line.startswith("ok") for line in result.stdout.splitlines()) == 17
+    assert sum(line.startswith("ok") for line in result.stdout.splitlines()) == 18

@@ -1,55 +1,24 @@
-"""Calibration and one-shot pruning: one pass over a model's blocks, and what each algorithm does to their layers.
+"""Calibration and one-shot pruning: one pass over a model's blocks. Each rank observes its share of the rows."""
 
-Each rank observes its share of the rows. The layers of a block are then shared out among the ranks to be solved.
-"""
-
-from collections.abc import Container, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cache, partial
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from ..model.architecture import first_tensor, install, unique_tensors
 from ..model.projection import Projection
-from ..quant.formats import Sparsity, Spec, divide, global_scale_for, round_scale
+from ..quant.formats import Spec
 from ..quant.plan import Plan, Reader
-from ..quant.solvers import Factor, Scales, choose_mask, error_weights, factorize, find_scales, solve, without_outliers
 from ..system.device import device
 from ..system.errors import UserError
-from ..system.ranks import is_main, on_main, progress_bar, rank, say, together, world_size
+from ..system.ranks import is_main, on_main, progress_bar, say, together
+from .layers import Calibration, compress_groups, input_scale
 from .reconstruction import Reconstruction
 from .smoothing import smooth
 from .sweep import Group, InputStatistics, Sweep, group_by_input, materialize, observe
-
-SOLVERS = ("gptq", "reconstruct")  # these choose a layer's codes together
-
-
-@dataclass(frozen=True)
-class Calibration:
-    algorithm: str | None = None  # None when nothing new is quantized
-    smoothing_strength: float | None = None
-    sparsity: Sparsity | None = None
-    prune_algorithm: str | None = None
-    prune_layers: Container[str] = ()
-    dampening: float = 0.01
-    opening_tokens: int = 1  # those of a row in which its attention sink forms
-
-    @property
-    def solves_codes(self) -> bool:
-        return self.algorithm in SOLVERS
-
-    @property
-    def is_sequential(self) -> bool:
-        """Whether a block sees what earlier ones lost. If not, ranges are those of the unquantized model."""
-        return self.solves_codes or self.sparsity is not None
-
-    def reads_data(self, plan: Plan) -> bool:
-        has_ranges = bool(plan.kv) or any(spec.is_calibrated_input for spec in plan.inputs.values())
-        is_plain = self.algorithm == "max" and self.smoothing_strength is None and not has_ranges
-        return not (self.algorithm is None or is_plain) or self.prune_algorithm in ("sparsegpt", "wanda")
 
 
 class Findings(NamedTuple):
@@ -70,7 +39,7 @@ def calibrate_blocks(
     layers = install(model, plan)
     _set_quantizing(layers, False)
     for buffer in model.buffers():
-        buffer.data = buffer.to(device())
+        torch.utils.swap_tensors(buffer, buffer.to(device(), copy=True))
     sweep = Sweep(model, batches)
     outside = {name: t for name, t in unique_tensors(model)[0].items() if not name.startswith(f"{sweep.stack}.")}
     materialize(outside, read)
@@ -142,20 +111,11 @@ def _compress(sweep: Sweep, plan: Plan, how: Calibration, groups: list[Group], k
 
 
 def _solve(sweep: Sweep, plan: Plan, how: Calibration, groups: list[Group], seen: list[InputStatistics]) -> dict:
-    """Shares the groups out among the ranks. Returns each layer's output error."""
+    """Returns each layer's output error."""
     on_main(partial(check_finite, groups, seen))
     changed = {name: layer for group in groups for name, layer in group.items() if plan.changes(name)}
     samples = together(lambda: sweep.calls(changed) if is_main() and changed else {})
-    solvers = [(sweep.index + index) % world_size() for index in range(len(groups))]
-
-    def solve_mine() -> None:
-        for index in (index for index, solver in enumerate(solvers) if solver == rank()):
-            compress_layers(groups[index], seen[index], how)
-
-    together(solve_mine)
-    for group, solver in zip(groups, solvers, strict=True):
-        for parameter in (parameter for layer in group.values() for parameter in layer.parameters()):
-            dist.broadcast(parameter.data, solver)
+    compress_groups(groups, seen, how, sweep.index)
     _set_quantizing(changed, True)
     return {name: _output_error(changed[name], *calls[-1]) for name, calls in samples.items()}
 
@@ -173,65 +133,3 @@ def check_finite(groups: list[Group], statistics: list[InputStatistics]) -> None
             if not (seen.squares.isfinite().all() and layer.weight.isfinite().all()):
                 fix = "Check that the model runs in transformers, or copy it again."
                 raise UserError(f"The weights or inputs of {name} are not finite. {fix}")
-
-
-def compress_layers(layers: Group, seen: InputStatistics, how: Calibration) -> None:
-    pruned = {name: how.sparsity for name in layers if name in how.prune_layers}
-    solved_sparsity = pruned if how.prune_algorithm == "sparsegpt" else {}
-    for name, layer in layers.items():
-        if (sparsity := pruned.get(name)) and not solved_sparsity:
-            assert layer.mask is not None
-            scores = layer.weight.float().abs()
-            if how.prune_algorithm == "wanda":
-                scores *= seen.squares.where(seen.count > 0, 1).sqrt()[..., None, :]
-            per_row = how.prune_algorithm == "wanda"
-            layer.mask &= choose_mask(scores.where(layer.mask.bool(), -1), sparsity, per_row)
-        layer.weight.copy_(layer.unrounded_weight())
-
-    @cache
-    def factor(sparsity: Sparsity | None) -> Factor:
-        assert seen.hessian is not None
-        damping = without_outliers(seen.hessian, how.dampening) if how.solves_codes else how.dampening
-        return factorize(seen.hessian, damping, sparsity)
-
-    if how.algorithm:
-        importance = None
-        if how.solves_codes:
-            importance = error_weights(factor(solved_sparsity.get(next(iter(layers))))).view_as(seen.squares)
-        elif how.algorithm not in ("max", "smoothquant"):
-            importance = seen.importance()
-        _set_weight_scales(list(layers.values()), importance)
-        for layer in layers.values():
-            if layer.input_spec and layer.input_scale is not None:
-                layer.input_scale.copy_(input_scale(seen.largest.max(), layer.input_spec, layer.dtype))
-
-    for name, layer in layers.items():
-        sparsity = solved_sparsity.get(name)
-        spec = layer.spec if how.solves_codes or not how.algorithm else None  # None: the scales of an earlier stage
-        if sparsity or (spec and how.solves_codes):
-            fixed = Scales(layer.scale, layer.zero_point)
-            weight, mask = solve(layer.weight, factor(sparsity), layer.mask, sparsity, spec, fixed)
-            layer.weight.copy_(weight)
-            if layer.mask is not None:
-                layer.mask.copy_(mask)
-
-
-def input_scale(largest: Tensor, spec: Spec, dtype: torch.dtype) -> Tensor:
-    largest = largest.float().where(largest > 0, 1)  # no token came, or only zeros
-    if spec.grid.scale_type == "e4m3":
-        return global_scale_for(largest, spec)
-    return round_scale(divide(largest, spec.grid.highest), spec, dtype)
-
-
-def _set_weight_scales(layers: list[Projection], importance: Tensor | None) -> None:
-    """Engines fuse these layers into one matrix, so what is one scale per tensor is found for them together."""
-    for spec in dict.fromkeys(layer.spec for layer in layers if layer.spec):
-        alike = [layer for layer in layers if layer.spec == spec]
-        fused = torch.cat([layer.weight for layer in alike], dim=-2)
-        shared = find_scales(fused, spec, importance) if spec.per == "tensor" else None
-        largest = fused.abs().amax((-2, -1), keepdim=True)
-        for layer in alike:
-            scales = shared or find_scales(layer.weight, spec, importance, largest)
-            for key, value in scales._asdict().items():
-                if value is not None:
-                    getattr(layer, key).copy_(value)

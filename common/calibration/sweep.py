@@ -134,9 +134,9 @@ class InputStatistics:
         self.count, self.largest, self.magnitudes, self.squares = zeros(1), zeros(width), zeros(width), zeros(width)
         self.hessian = zeros(width, width) if with_hessian else None
 
-    def add(self, x: Tensor, counts: list[int] | None = None) -> None:
+    def add(self, x: Tensor, ends: Tensor | None = None) -> None:
         rows = x.reshape(-1, x.shape[-1]).float()
-        for expert, part in enumerate(rows.split(counts)) if counts else [(..., rows)]:
+        for expert, part in [(..., rows)] if ends is None else enumerate(rows.tensor_split(ends[:-1].tolist())):
             if len(part):
                 magnitude = part.abs()
                 self.count[expert] += len(part)

@@ -140,6 +140,8 @@ class CodedModel:
         """Cut anything of a weight's rank as transformers cuts that weight for the disk, each piece as [N, K]."""
         site = self.source.sites[layer]
         pieces = to_disk(self.source.skeleton, {site.parameter: tensor.mT if site.transposed else tensor})
+        # Older releases of transformers squeeze every dimension of size 1 out of an expert.
+        pieces = {name: p if p.ndim > 1 else p.reshape(-1, tensor.shape[-1]) for name, p in pieces.items()}
         return {name: piece.mT if site.transposed else piece for name, piece in pieces.items()}
 
     def _split_scales(self, layer: str, tensor: Tensor | None, pieces: int) -> dict[str, Tensor]:

@@ -1,20 +1,18 @@
 """Find the parts of a transformers model by what they are, put projections in, and reach experts, keys and values."""
 
-import copy
-import sys
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface
 from transformers.integrations.moe import ExpertsInterface
 from transformers.pytorch_utils import Conv1D
 
 from ..quant.plan import Plan, Site
 from ..quant.quantizers import quantize_input
-from ..system.device import widen_other_products
+from ..system.device import widen_head
 from ..system.errors import UserError
+from .attention import redirect
 from .projection import Projection
 
 _INTERFACE = "nanoqat"
@@ -74,6 +72,13 @@ def find_attention(model: Any) -> list[str]:
     return [name for name, module in inside if hasattr(module, "is_causal") and hasattr(module, "config")]
 
 
+def find_routers(model: Any) -> dict[nn.Module, int]:
+    """The modules that transformers takes the routers' logits from, and where those are in each one's output."""
+    wanted: Any = (getattr(model.get_decoder(), "_can_record_outputs", None) or {}).get("router_logits")
+    kind, inside = getattr(wanted, "target_class", None) or (), getattr(wanted, "layer_name", None) or ""
+    return {each: wanted.index for name, each in model.named_modules() if isinstance(each, kind) and inside in name}
+
+
 def install(model: Any, plan: Plan, learn_scales: bool = False) -> dict[str, Projection]:
     """Change a model that has no weights yet so that it follows the plan. Returns its projections by name."""
     dtype = model.config.dtype
@@ -91,16 +96,16 @@ def install(model: Any, plan: Plan, learn_scales: bool = False) -> dict[str, Pro
         setattr(parent, attribute, layer)
         layers[name] = layer
 
-    widen_other_products(model, [model.get_submodule(name) for name in find_attention(model)])
+    widen_head(model)
+    for name in find_attention(model):
+        if model._supports_attention_backend or name in plan.kv:
+            redirect(model.get_submodule(name))
     for names in plan.same_input:
         _share_learned_scales([layers[name] for name in names if name in layers])
     for name, spec in plan.kv.items():
         attention = model.get_submodule(name)
         attention.kv_scales = nn.Parameter(torch.empty(2, dtype=dtype, device="meta"), requires_grad=False)
         attention.quantize_kv = partial(_quantize_kv, spec)
-        # Only this module changes. The model still builds the mask that its own implementation wants.
-        attention.own_config, attention.config = attention.config, copy.copy(attention.config)
-        attention.config._attn_implementation_internal = _INTERFACE
     return layers
 
 
@@ -126,37 +131,39 @@ def _share_learned_scales(layers: list[Projection]) -> None:
 
 
 def _run_experts(experts: Any, hidden: Tensor, chosen: Tensor, routing_weights: Tensor) -> Tensor:
-    """Sort the tokens by expert, so that each projection is called once, whichever experts were chosen."""
+    """Sort the tokens by expert, so that each projection is one grouped product, whichever experts were chosen."""
     sorted_experts, order = chosen.flatten().sort(stable=True)
-    counts = torch.bincount(sorted_experts, minlength=experts.down_proj.shape[0]).tolist()
+    back, each_expert = order.argsort(), torch.arange(experts.down_proj.shape[0], device=chosen.device)
+    ends = torch.searchsorted(sorted_experts, each_expert, right=True, out_int32=True)
 
     def project(name: str, x: Tensor) -> Tensor:
-        y = getattr(experts, name)(x, counts)
+        y = getattr(experts, name)(x, ends)
         return y + getattr(experts, f"{name}_bias")[sorted_experts] if experts.has_bias else y
 
-    x = hidden.repeat_interleave(chosen.shape[-1], dim=0)[order]
+    x = _Permuted.apply(hidden.repeat_interleave(chosen.shape[-1], dim=0), order, back)
     x = experts._apply_gate(project("gate_up_proj", x)) if experts.has_gate else experts.act_fn(project("up_proj", x))
     x = project("down_proj", x)
-    if experts.has_post_expert_norm:
+    if getattr(experts, "has_post_expert_norm", False):
         x = experts._apply_post_expert_norm(x, sorted_experts)
-    x = x[order.argsort()].view(*chosen.shape, -1)
+    x = _Permuted.apply(x, back, order).view(*chosen.shape, -1)
     return (x * routing_weights[..., None]).sum(dim=1).to(hidden.dtype)
+
+
+class _Permuted(torch.autograd.Function):
+    """Indexing's own gradient allows for rows that repeat, which takes a sort or atomic additions."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, order: Tensor, back: Tensor) -> Tensor:
+        ctx.save_for_backward(back)
+        return rows[order]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return grad[ctx.saved_tensors[0]], None, None
 
 
 def _quantize_kv(spec: Any, attention: Any, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
     return quantize_input(key, spec, attention.kv_scales[:1]), quantize_input(value, spec, attention.kv_scales[1:])
 
 
-def _run_attention(attention: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
-    key, value = attention.quantize_kv(attention, key, value)
-    redirected, attention.config = attention.config, attention.own_config
-    try:
-        eager = getattr(sys.modules[type(attention).__module__], "eager_attention_forward", None)
-        attend = AttentionInterface().get_interface(attention.config._attn_implementation, eager)
-        return attend(attention, query, key, value, *args, **kwargs)
-    finally:
-        attention.config = redirected
-
-
 ExpertsInterface.register(_INTERFACE, _run_experts)
-AttentionInterface.register(_INTERFACE, _run_attention)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..system.device import device
+from ..system.device import upload
 from ..system.ranks import sum_over_ranks
 
 IGNORED = -100  # the label of a token that is not learned
@@ -58,7 +58,7 @@ class Batch:
     def per_token(self, values: Sequence[float]) -> Tensor:
         """From a number for each document to one for each position in `targets`."""
         spread = np.repeat(np.array(values, np.float32), np.array([len(d.ids) for d in self.documents], int))
-        return torch.from_numpy(spread).to(device()) if len(self.tokens) else torch.zeros(2, device=device())
+        return upload(spread if len(self.tokens) else torch.zeros(2))
 
 
 def make_batch(rows: list[Row]) -> Batch:
@@ -66,7 +66,7 @@ def make_batch(rows: list[Row]) -> Batch:
     shifted = [np.append(document.labels[1:], IGNORED) for row in filled for document in row]
     targets = torch.from_numpy(np.concatenate(shifted).astype(np.int64))
     tokens, labelled = torch.arange(len(targets) if rows else 0), (targets != IGNORED).nonzero()[:, 0]
-    return Batch(filled, targets.to(device()), tokens.to(device()), labelled.to(device()))
+    return Batch(filled, upload(targets), upload(tokens), upload(labelled))
 
 
 def batches_of_a_step(rows_by_batch: list[list[Row]], epoch: float) -> list[Batch]:

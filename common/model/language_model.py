@@ -9,15 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 
-from ..quant.plan import Plan, Reader
-from ..system.device import device, linear, widened
-from ..system.ranks import gather, together, world_size
-from ..system.shards import allocate, device_mesh, fill, whole
-from .architecture import find_blocks, first_tensor, install, unique_tensors
-from .batch import Batch, Document, Row, make_batch
-from .projection import TRAINING_ONLY, Projection
+from ..quant.plan import Plan
+from ..system.device import linear, upload, widened
+from ..system.shards import whole
+from .architecture import find_routers, first_tensor
+from .attention import Boundaries, without_masks
+from .batch import Batch, Row
+from .projection import Projection
+
+_LENGTH_STEP = 64  # a row is padded to a multiple, since libraries plan their products anew for every shape
 
 
 class LogitTransform(NamedTuple):
@@ -28,8 +29,9 @@ class LogitTransform(NamedTuple):
     soft_cap: float | None = None
 
 
-def transform_logits(logits: Tensor, transform: LogitTransform) -> Tensor:
+def transform_logits(logits: Tensor, dtype: torch.dtype, transform: LogitTransform) -> Tensor:
     """In the model's dtype, as the model does it, and then float32."""
+    logits = logits.to(dtype)
     if transform.multiplier != 1 or transform.divisor != 1:
         logits = logits * transform.multiplier / transform.divisor
     if transform.soft_cap:
@@ -44,7 +46,14 @@ class Head:
         self.weight, self.bias, self.transform = weight, bias, transform
 
     def product(self, hidden: Tensor) -> Tensor:
-        return hidden if self.weight is None else linear(hidden, self.weight, self.bias)
+        return hidden if self.weight is None else linear(widened(hidden), self.weight, self.bias)
+
+    def to(self, where: Any) -> "Head":
+        """A copy, which outlives FSDP2's gathered weights."""
+        weight, bias = (
+            None if each is None else each.detach().to(where, copy=True) for each in (self.weight, self.bias)
+        )
+        return Head(weight, bias, self.transform)
 
     def for_many_products(self) -> "Head":
         return self if self.weight is None else Head(widened(self.weight.detach()), self.bias, self.transform)
@@ -59,11 +68,11 @@ class Output:
 
     def logits(self, positions: Tensor | slice = slice(None)) -> Tensor:
         """[positions, vocabulary] in float32, with their gradient. They are large: `batch.labelled` asks for fewer."""
-        return transform_logits(self.head.product(self.hidden[positions]), self.head.transform)
+        return transform_logits(self.head.product(self.hidden[positions]), self.hidden.dtype, self.head.transform)
 
 
 class LanguageModel(nn.Module):
-    def __init__(self, model: Any, layers: dict[str, Projection], plan: Plan) -> None:
+    def __init__(self, model: Any, layers: dict[str, Projection], plan: Plan, longest: int = 0) -> None:
         super().__init__()
         self.model, self.layers, self.plan = model, layers, plan
         self.is_frozen = not any(parameter.requires_grad for parameter in model.parameters())
@@ -76,13 +85,19 @@ class LanguageModel(nn.Module):
         self.router_weight = getattr(config, "router_aux_loss_coef", 0.0)
         self.chunks_logits = "logits_to_keep" in accepted
         self.takes_positions = self.packs = "position_ids" in accepted
+        self.by_boundaries, self.longest = False, longest  # of a document
+        self.routers = find_routers(model) if self.router_weight and not self.is_frozen else {}
+        for router in self.routers:
+            router.register_forward_hook(_keep_output)
 
     def forward(self, batch: Batch, watch: Sequence[str] = ()) -> Output:
         with torch.set_grad_enabled(torch.is_grad_enabled() and not self.is_frozen):
             return self._forward(batch, watch)
 
     def _forward(self, batch: Batch, watch: Sequence[str]) -> Output:
-        ids, positions, real = self._lay_out(batch.rows)
+        laid_out = self._lay_out(batch.rows)
+        ids, positions, real = map(upload, laid_out)
+        documents = self._boundaries(laid_out[1]) if self.by_boundaries else None
         inputs: dict[str, Any] = {"input_ids": ids, "use_cache": False, "return_dict": True}
         if self.takes_positions:
             inputs["position_ids"] = positions
@@ -94,8 +109,17 @@ class LanguageModel(nn.Module):
 
         def keep(module: nn.Module, _inputs: Any, output: Any) -> None:
             kept[module] = first_tensor(output).flatten(0, -2)[real]
-            if getattr(output, "router_logits", None):  # padding must not count in the experts' balance
-                output.router_logits = tuple(logits.flatten(0, -2)[real] for logits in output.router_logits)
+            if module is decoder and inputs.get("output_router_logits"):
+                ours = [_taken_output(router, index) for router, index in self.routers.items()]
+                if found := ours or getattr(output, "router_logits", None):  # padding must not count in the balance
+                    output.router_logits = tuple(logits.flatten(0, -2)[real] for logits in found)
+
+        def prepare(_decoder: nn.Module, given: tuple, named: dict[str, Any]) -> tuple:
+            if self.routers:  # transformers' own hooks on them would break a compiled block
+                named["output_router_logits"] = False
+            if documents:  # without a padding mask, transformers would read the positions back to find the documents
+                named |= {"documents": documents, "attention_mask": torch.ones_like(ids)}
+            return given, named
 
         decoder, watched = self.model.get_decoder(), [self.model.get_submodule(name) for name in watch]
         head = self.model.get_output_embeddings()
@@ -104,6 +128,9 @@ class LanguageModel(nn.Module):
                 hooks.enter_context(head.register_forward_pre_hook(lambda _, given: given[0].contiguous()))
             for module in (decoder, *watched):
                 hooks.enter_context(module.register_forward_hook(keep))
+            hooks.enter_context(decoder.register_forward_pre_hook(prepare, with_kwargs=True))
+            if documents:
+                hooks.enter_context(without_masks(decoder.config))
             result = self.model(**inputs)
 
         if not self.chunks_logits:
@@ -120,18 +147,18 @@ class LanguageModel(nn.Module):
     def own_forward(self, **inputs: Any) -> Any:
         return self.model(**inputs)
 
-    def _lay_out(self, rows: list[Row]) -> list[Tensor]:
+    def _lay_out(self, rows: list[Row]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Ids and positions [rows, length], and where the real tokens are when those are flattened.
 
-        transformers keeps documents apart wherever the positions start again. Padding comes last, where causal
-        attention hides it, so no attention mask is needed.
+        A document begins wherever the positions start again. Padding comes last, where causal attention hides it.
         """
         documents = [document for row in rows for document in row]
         if not self.packs:
             rows = [[document] for document in documents]
-        elif "flash" in self.model.config._attn_implementation:
-            rows = [documents]  # its kernels take one long row
+        elif self.by_boundaries or "flash" in self.model.config._attn_implementation:
+            rows = [documents]
         length = max(sum(len(document.ids) for document in row) for row in rows)
+        length += -length % _LENGTH_STEP * self.by_boundaries
         ids, positions = np.zeros((2, len(rows), length), np.int64)
         real = np.zeros(ids.shape, bool)
         for index, row in enumerate(rows):
@@ -141,11 +168,21 @@ class LanguageModel(nn.Module):
                 ids[index, start:end] = document.ids
                 positions[index, start:] = np.arange(length - start)
             real[index, :end] = True
-        return [torch.from_numpy(array).to(device()) for array in (ids, positions, np.flatnonzero(real))]
+        if self.by_boundaries:
+            positions[0, end:] = np.arange(length - end) % max(self.longest, 1)  # no longer than the model takes
+        return ids, positions, np.flatnonzero(real)
+
+    def _boundaries(self, positions: np.ndarray) -> Boundaries:
+        bounds = np.append(np.flatnonzero(positions == 0), positions.size).astype(np.int32)
+        return Boundaries(torch.from_numpy(bounds), upload(bounds), max(self.longest, int(positions.max()) + 1))
 
     def read(self, name: str) -> Tensor:
         """A whole tensor. Every rank must ask for the same one."""
         return whole(self.tensors[self.aliases[name]])
+
+    def add_up_copies(self, now: bool) -> None:
+        """Where --shard_size makes several copies of the model, they exchange gradients in a step's last batch only."""
+        self.units[-1].set_requires_all_reduce(now)
 
     def release(self) -> None:
         """Drop the gathered weights, which stay after a forward pass that has no backward."""
@@ -153,83 +190,11 @@ class LanguageModel(nn.Module):
             unit.reshard()
 
 
-@dataclass(frozen=True)
-class Placement:
-    shard_size: int = 0  # ranks per copy of the model; 0 is all
-    cpu_offload: bool = False
-    packing: bool = True  # whether a row may hold several documents
+def _keep_output(module: Any, _inputs: Any, output: Any) -> None:
+    """One function for all blocks, with no state of its own, so that they share a compiled graph."""
+    module.kept_output = output
 
 
-class Trained(NamedTuple):
-    learn_scales: bool = True
-    recompute_blocks: bool = False
-
-
-def load_sharded(plain: Any, plan: Plan, read: Reader, how: Placement, trained: Trained | None = None) -> LanguageModel:
-    """From a transformers model whose parameters are on the meta device. Without `trained` it is frozen."""
-    layers = install(plain, plan, bool(trained and trained.learn_scales))
-    for name, parameter in plain.named_parameters():
-        is_ours = name.rpartition(".")[2] in TRAINING_ONLY
-        if is_trained := bool(trained) and (is_ours or (parameter.requires_grad and not plan.adapter)):
-            parameter.data = parameter.data.float()  # the master; FSDP2 casts it for each forward pass
-        parameter.requires_grad_(is_trained)
-    if trained and trained.recompute_blocks:
-        plain.gradient_checkpointing_enable({"use_reentrant": False})
-
-    model = LanguageModel(plain, layers, plan).eval()
-    _shard(model, how)
-    for parameter in plain.parameters():
-        allocate(parameter, torch.device("cpu") if how.cpu_offload else device())
-    for buffer in plain.buffers():
-        buffer.data = buffer.to(device())
-    model.tensors, model.aliases = unique_tensors(plain)
-    together(lambda: fill(model.tensors, read))
-
-    # Both fast paths can be silently wrong on an architecture that nobody tried.
-    vocabulary = plain.config.get_text_config().vocab_size
-    documents = [Document(ids, ids) for ids in np.random.RandomState(0).randint(vocabulary, size=(3, 6))]
-    model.chunks_logits = model.chunks_logits and _head_gives_the_logits(model, documents[0])
-    if how.packing:
-        model.packs = model.packs and _keeps_documents_apart(model, *documents)
-    model.release()
-    return model
-
-
-def _shard(model: LanguageModel, how: Placement) -> None:
-    """Each block is an FSDP2 unit, and the root is one with all that is outside them."""
-    # Inputs are left alone: casting would round the rotary tables, and wrap position ids for nothing.
-    precision = MixedPrecisionPolicy(model.model.config.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-    options: dict[str, Any] = {"mesh": device_mesh(how.shard_size), "mp_policy": precision}
-    options |= {"offload_policy": CPUOffloadPolicy(device().type == "cuda")} if how.cpu_offload else {}
-    model.units = [fully_shard(block, **options) for block in find_blocks(model.model)[1]]
-    # The loss uses the head after the forward pass, so the root stays gathered until backward ends.
-    model.units.append(fully_shard(model, reshard_after_forward=False, **options))
-    register_fsdp_forward_method(model, "own_forward")
-    for unit in model.units if world_size() > 1 else []:
-        # Losses are already divided by the step's global token count, so gradients are summed.
-        unit.set_gradient_divide_factor(1.0)
-        unit.set_force_sum_reduction_for_comms(True)
-
-
-@torch.no_grad()
-def _head_gives_the_logits(model: LanguageModel, document: Document) -> bool:
-    widths: list[int] = []
-    with model.model.get_decoder().register_forward_hook(lambda _, __, output: widths.append(output[0].shape[-1])):
-        own = model.own_forward(input_ids=torch.from_numpy(document.ids).to(device())[None], use_cache=False).logits[0]
-    if [own.shape[-1], *widths] != list(model.model.get_output_embeddings().weight.shape):
-        return False
-    difference = model(make_batch([[document]])).logits() - own
-    tolerance = (2 * torch.finfo(own.dtype).eps + 1e-5) * (own.abs() + own.abs().mean())
-    return not any(gather(bool((difference.abs() > tolerance).any())))
-
-
-@torch.no_grad()
-def _keeps_documents_apart(model: LanguageModel, first: Document, other: Document, last: Document) -> bool:
-    """Compare what a change of the first document does to the last one when packed, and when they are one text."""
-    joined = [np.concatenate([start.ids, last.ids]) for start in (first, other)]
-    rows = [[first, last], [other, last], *([Document(ids, ids)] for ids in joined)]
-    hidden = model(make_batch(rows)).hidden.view(4, len(joined[0]), -1)[:, len(first.ids) :].float()
-    leak, context = (hidden[0] - hidden[1]).norm(), (hidden[2] - hidden[3]).norm()
-    # Experts multiply matrices whose shapes depend on all tokens, which adds rounding noise but no leak.
-    has_experts = any(len(layer.shape) == 3 for layer in model.layers.values())
-    return not any(gather(bool(leak > context * (0.05 if has_experts else 1e-3))))
+def _taken_output(module: nn.Module, index: int) -> Tensor:
+    output = vars(module).pop("kept_output")
+    return output if isinstance(output, Tensor) else output[index]

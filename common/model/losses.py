@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..system.compiling import run_fused
-from ..system.device import LOGITS_PER_CHUNK, widened
+from ..system.device import LOGITS_PER_CHUNK, kind_of, upload, widened
 from .batch import IGNORED, Batch
 from .language_model import Output, transform_logits
 
@@ -87,7 +87,7 @@ def sum_over_tokens(
     """The weighted total of `losses` at these positions, with its gradient, and their plain sums, without."""
     hidden, head = student.hidden[positions], student.head.for_many_products()
     their_head = teacher.head.for_many_products() if teacher else None
-    factors = torch.tensor(weights).to(hidden.device, non_blocking=True)
+    factors = upload(weights)
     inputs = (hidden, student.head.weight, head.bias)
     gradients: list[Any] = [
         torch.zeros_like(like) if torch.is_grad_enabled() and like is not None and tensor.requires_grad else None
@@ -96,9 +96,9 @@ def sum_over_tokens(
 
     sums, targets = torch.zeros(len(weights), dtype=torch.float64, device=hidden.device), batch.targets[positions]
     vocabulary = hidden.shape[-1] if head.weight is None else len(head.weight)
-    chunks = max(-(-len(hidden) * vocabulary // LOGITS_PER_CHUNK[hidden.device.type]), 1)
+    chunks = max(-(-len(hidden) * vocabulary // LOGITS_PER_CHUNK[kind_of(hidden.device)]), 1)
     size = max(-(-len(hidden) // chunks), 1)
-    transforms = head.transform, their_head and their_head.transform
+    transforms = (hidden.dtype, head.transform), teacher and (teacher.hidden.dtype, teacher.head.transform)
     with torch.no_grad():
         for start in range(0, len(hidden), size):
             part = slice(start, start + size)
@@ -119,7 +119,7 @@ def sum_over_tokens(
 
 
 def _chunk_sums(logits: Tensor, theirs: Any, targets: Tensor, losses: Sums, own: Any, other: Any) -> Tensor:
-    return losses(transform_logits(logits, own), None if theirs is None else transform_logits(theirs, other), targets)
+    return losses(transform_logits(logits, *own), None if theirs is None else transform_logits(theirs, *other), targets)
 
 
 def _chunk_gradient(logits: Tensor, factors: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:

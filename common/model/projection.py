@@ -7,6 +7,7 @@ adapter is added after the product instead (QLoRA).
 """
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from ..quant.plan import Plan, Site
 from ..quant.quantizers import dequantize, learned_scale, packed_width, quantize_input, quantize_weight, stored_codes
 from ..system.device import is_widened, linear, widened
+from ..system.shards import gathered
 
 TRAINING_ONLY = ("log_scale", "log_input_scale", "lora_A", "lora_B")  # a finished stage folds these in
 _recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
@@ -42,6 +44,7 @@ class Projection(nn.Module):
         self.adapter_apart = plan.packed
         self.lora_scaling = plan.adapter.scaling if plan.adapter else 0.0
         self.quantizing = True  # calibration turns this off while it observes
+        self.keeps_weight = False  # the served one, from forward to backward
         self.held_weight: Tensor | None = None  # sampling sets this, so as not to derive it again for every token
         self.wrapped: nn.Module | None = None  # a layer, without its weights, that does something else than x @ W.T
 
@@ -76,28 +79,29 @@ class Projection(nn.Module):
     def derives_weight(self) -> bool:
         return bool(self.spec) or self.mask is not None or self.lora_A is not None
 
-    def forward(self, x: Tensor, counts: list[int] | None = None) -> Tensor:
-        """For experts, `x` is sorted by expert and `counts` says how many of its rows each one gets."""
-        if not (torch.is_grad_enabled() and (self.derives_weight or self.input_spec or is_widened(x))):
-            return self._forward(x, counts)
-        # Autograd would keep a derived weight for backward, and with it the whole model on every rank.
+    def forward(self, x: Tensor, ends: Tensor | None = None) -> Tensor:
+        """For experts, `x` is sorted by expert and `ends` says where each one's rows end."""
+        served_x, weight = self.served_input(x), self.served_weight() if self.keeps_weight else None
+        if not (torch.is_grad_enabled() and ((self.derives_weight and weight is None) or is_widened(x))):
+            return self._forward(x, ends, served_x, weight)
+        # Backward makes these factors again: kept, they would be the whole model on every rank, or twice their size.
         if torch.compiler.is_compiling() and self.wrapped is None:  # the compiler would also repeat the product
-            return self._multiply(x, counts, *_recomputed(self._factors, x))
-        return _recomputed(self._forward, x, counts)  # this stops once it has the factors again
+            return self._multiply(x, ends, *_recomputed(self._factors, served_x, weight))
+        return _recomputed(self._forward, x, ends, served_x, weight)  # this stops once it has the factors again
 
-    def _forward(self, x: Tensor, counts: list[int] | None) -> Tensor:
+    def _forward(self, x: Tensor, ends: Tensor | None, served_x: Tensor, weight: Tensor | None) -> Tensor:
         if self.wrapped is None:
-            return self._multiply(x, counts, self.served_input(x), self.served_weight())
-        lent = {"weight": self.served_weight()} | ({} if self.bias is None else {"bias": self.bias})
-        return torch.func.functional_call(self.wrapped, lent, (self.served_input(x),))
+            return self._multiply(x, ends, *self._factors(served_x, weight))
+        lent: Any = {"weight": self.served_weight() if weight is None else weight, "bias": self.bias}
+        return torch.func.functional_call(self.wrapped, lent, (served_x,))
 
-    def _factors(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        return widened(self.served_input(x)), widened(self.served_weight())
+    def _factors(self, served_x: Tensor, weight: Tensor | None) -> tuple[Tensor, Tensor]:
+        return widened(served_x), widened(self.served_weight() if weight is None else weight)
 
-    def _multiply(self, x: Tensor, counts: list[int] | None, served_x: Tensor, weight: Tensor) -> Tensor:
-        y = _linear(served_x, weight, self.bias, counts).to(x.dtype)
+    def _multiply(self, x: Tensor, ends: Tensor | None, served_x: Tensor, weight: Tensor) -> Tensor:
+        y = linear(served_x, weight, self.bias, ends).to(x.dtype)
         if self.adapter_apart and self.lora_A is not None and self.lora_B is not None:
-            y = y + _linear(_linear(x, self.lora_A, None, counts), self.lora_B, None, counts) * self.lora_scaling
+            y = y + linear(linear(x, self.lora_A, ends=ends), self.lora_B, ends=ends) * self.lora_scaling
         return y
 
     def served_input(self, x: Tensor) -> Tensor:
@@ -113,13 +117,14 @@ class Projection(nn.Module):
             return self.unrounded_weight()
         scale = learned_scale(self.scale, self.log_scale, self.spec, self.global_scale)
         if not self.weight.is_floating_point():
-            codes = stored_codes(self.weight, self.spec, self.shape, self.scale, self.zero_point)
+            codes = stored_codes(gathered(self.weight), self.spec, self.shape, self.scale, self.zero_point)
             return dequantize(codes, self.spec, scale).to(self.dtype)
         return quantize_weight(self.unrounded_weight(), self.spec, scale, self.zero_point)
 
     def unrounded_weight(self) -> Tensor:
         lora_A = None if self.adapter_apart else self.lora_A
-        return merged_weight(self.weight, self.mask, lora_A, self.lora_B, self.lora_scaling)
+        weight, mask = gathered(self.weight).to(self.dtype), gathered(self.mask)
+        return merged_weight(weight, mask, lora_A, self.lora_B, self.lora_scaling)
 
 
 def merged_weight(
@@ -129,9 +134,3 @@ def merged_weight(
     if lora_A is not None and lora_B is not None:
         weight = (weight + (lora_B.float() * scaling) @ lora_A.float()).to(weight.dtype)
     return weight if mask is None else torch.where(mask != 0, weight, 0)
-
-
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, counts: list[int] | None) -> Tensor:
-    if counts is None:
-        return linear(x, weight, bias)
-    return torch.cat([linear(rows, expert) for rows, expert in zip(x.split(counts), weight.unbind(), strict=True)])

@@ -146,9 +146,10 @@ def from_fields(fields: Tensor, spec: Spec, zero_point: Tensor | None = None) ->
         codes = fields.float() + grid.lowest
         return codes if zero_point is None else codes - zero_point
     cells, smallest = 2**grid.mantissa_bits, grid.smallest_normal / 2**grid.mantissa_bits
-    places = [(place, max(place // cells - 1, 0)) for place in range(2 ** (grid.bits - 1))]
-    magnitudes = [(place - doublings * cells) * 2**doublings * smallest for place, doublings in places]
-    return torch.tensor([*magnitudes, *(-each for each in magnitudes)], device=fields.device)[fields.int()]
+    places = torch.arange(2 ** (grid.bits - 1), device=fields.device)
+    doublings = (places // cells - 1).clamp(min=0)
+    magnitudes = ((places - doublings * cells) << doublings).float() * smallest
+    return torch.cat([magnitudes, -magnitudes])[fields.int()]
 
 
 def packed_width(columns: int, bits: int) -> int:

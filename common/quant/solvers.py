@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .formats import BLOCK, Sparsity, Spec, divide, global_scale_for, power_of_two_above, round_scale, round_to_grid
-from .quantizers import per_weight, quantize_weight
+from .quantizers import quantize_weight
 
 _CANDIDATES = 24
 _COLUMNS_PER_UPDATE = 128
@@ -136,16 +136,17 @@ def factorize(hessian: Tensor, dampening: Tensor | float, sparsity: Sparsity | N
     hessian = hessian.reshape(-1, *hessian.shape[-2:])
     diagonal = hessian.diagonal(dim1=-2, dim2=-1)
     order = _column_order(diagonal, sparsity)
-    experts = torch.arange(len(hessian), device=hessian.device)[:, None, None]
     mean = diagonal.mean(-1)[:, None, None]
-    # Factoring H backwards gives U with a single Cholesky. An expert that no token reached has H = 0, which damping
-    # turns into the identity, and so into plain rounding.
-    backwards = hessian[experts, order.flip(-1)[:, :, None], order.flip(-1)[:, None, :]] / mean.where(mean > 0, 1)
-    identity = torch.eye(hessian.shape[-1], device=hessian.device)
+    # Factoring H backwards gives U with a single Cholesky. Indexing would make indices six times H's own size.
+    rows, columns = (index.expand_as(hessian) for index in (order.flip(-1)[:, :, None], order.flip(-1)[:, None, :]))
     while True:
-        lower, failures = torch.linalg.cholesky_ex(backwards + dampening * identity)
+        backwards = hessian.gather(1, rows).gather(2, columns).div_(mean.where(mean > 0, 1))
+        # An expert that no token reached has H = 0, which this turns into the identity, and so into plain rounding.
+        backwards.diagonal(dim1=-2, dim2=-1).unsqueeze(1).add_(dampening)
+        backwards, failures = torch.linalg.cholesky_ex(backwards)
         if not failures.any():
-            return Factor(order, torch.linalg.solve_triangular(lower.flip(-2, -1), identity, upper=True))
+            backwards, identity = backwards.flip(-2, -1), torch.eye(hessian.shape[-1], device=hessian.device)
+            return Factor(order, torch.linalg.solve_triangular(backwards, identity, upper=True))
         dampening = (10 * torch.as_tensor(dampening)).clamp(min=1e-3)
 
 
@@ -160,9 +161,15 @@ def _column_order(diagonal: Tensor, sparsity: Sparsity | None) -> Tensor:
 
 
 def solve(
-    weight: Tensor, factor: Factor, mask: Tensor | None, sparsity: Sparsity | None, spec: Spec | None, fixed: Scales
+    weight: Tensor,
+    factor: Factor,
+    mask: Tensor | None,
+    sparsity: Sparsity | None,
+    spec: Spec | None,
+    scale: Tensor | None = None,
+    zero_point: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The compensated weight and its mask. `sparsity` prunes further than `mask`; `spec` quantizes on `fixed` scales.
+    """The compensated weight and its mask. `sparsity` prunes further than `mask`. There is a scale for each weight.
 
     The weight is returned as it was just before rounding, so training starts inside each cell and not at its centre.
     """
@@ -174,7 +181,7 @@ def solve(
 
     work = by_column(weight).float()
     keep = torch.ones_like(work, dtype=torch.bool) if mask is None else by_column(mask.bool())
-    scales, zeros = (by_column(per_weight(t, spec, shape)) if spec and t is not None else None for t in fixed[:2])
+    scales, zeros = (None if each is None else by_column(each) for each in (scale, zero_point))
     pivots = upper.diagonal(dim1=-2, dim2=-1)[:, :, None]
     stride = math.lcm(_COLUMNS_PER_UPDATE, sparsity.run or 1) if sparsity else _COLUMNS_PER_UPDATE
 

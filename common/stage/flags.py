@@ -94,6 +94,7 @@ class RunFlags:
     full_determinism: bool = flag(False, "make GPU runs repeat bit for bit, at some cost in speed")
     shard_size: int = flag(0, "ranks per copy of the model; 0 is all of them", at_least=0)
     cpu_offload: bool = flag(False, "keep weights, gradients and optimizer state in host memory")
+    ddp_timeout: int = flag(1800, "seconds to wait for a rank while calibrating, training and saving", at_least=1)
 
 
 @dataclass

@@ -12,12 +12,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..calibration.blocks import SOLVERS, Calibration, Findings, calibrate_blocks, with_findings
+from ..calibration.blocks import Findings, calibrate_blocks, with_findings
+from ..calibration.layers import SOLVERS, Calibration
 from ..data.batches import chosen_rows, dealt, in_batches, openings
 from ..data.rows import added_prefix
 from ..data.sources import cache_folder
 from ..exports.coded_model import CodedModel
-from ..model.language_model import LanguageModel, Placement, Trained, load_sharded
+from ..model.language_model import LanguageModel
+from ..model.loading import Placement, Trained, load_sharded
 from ..model.sampling import Sampling, sample_tokens
 from ..quant.plan import Plan, Reader
 from ..storage.hub import Access, empty_model
@@ -27,7 +29,18 @@ from ..storage.tensor_files import TensorFiles, write_file
 from ..system.compiling import agree_on_compiling
 from ..system.errors import UserError
 from ..system.files import holding, read_json, write_json, write_text
-from ..system.ranks import gather, joined, on_main, progress_bar, rank, say, stop_if_requested, together, world_size
+from ..system.ranks import (
+    gather,
+    joined,
+    on_main,
+    progress_bar,
+    rank,
+    say,
+    stop_if_requested,
+    together,
+    waiting_at_most,
+    world_size,
+)
 from ..training.steady_codes import away_from_edges
 from .flags import OWN_ROW_TOKENS, ModelFlags, Settings
 from .report import describe_plan
@@ -62,7 +75,7 @@ def load_teacher(run: Run) -> LanguageModel | None:
 
 
 def load_frozen(source: ModelFolder, flags: Settings) -> LanguageModel:
-    together(source.check_files)
+    source.check_files_together()
     return load_sharded(empty_model(source.config, source.access), source.plan, source.read, flags.picked(Placement))
 
 
@@ -72,6 +85,8 @@ def _with_notices(model: LanguageModel, flags: Settings) -> LanguageModel:
         say(f"{name} computes its logits in a way of its own, so they are taken whole. That needs more memory.")
     if flags.packing and not model.packs:
         say(f"Packed documents would see each other in {name}, so each gets a padded row. That is slower.")
+    elif not (model.by_boundaries or flags.attn_implementation):
+        say(f"{name} attends through a mask of its own, whose memory grows with the square of a row's length.")
     return model
 
 
@@ -108,7 +123,7 @@ def calibrate(run: Run) -> None:
     """Quantize and prune as the flags ask, if not yet done. Each block is a file, so an interrupted pass goes on."""
     if not run.calibration:
         return
-    with holding(run.folder):
+    with holding(run.folder), waiting_at_most(run.flags.ddp_timeout):
         if on_main((run.start_folder / "plan.json").exists):
             return say(f"Calibration is already done, in {run.start_folder}.")
         _write_blocks(run, run.calibration)
@@ -123,12 +138,18 @@ def _write_blocks(run: Run, how: Calibration) -> None:
     sites, plan = run.input.sites, replace(run.plan, packed=False, adapter=None)
     read = with_fresh_tensors(run.input.read, run.input.plan, plan, sites, run.flags.seed)
     blocks_done = on_main(lambda: len(list(run.start_folder.glob("block-*.safetensors")))) * how.is_sequential
-    finished = together(lambda: [as_planned(TensorFiles(run.start_folder).read, plan, sites)] if blocks_done else [])
+    finished = together(lambda: [as_planned(_calibrated(run), plan, sites)] if blocks_done else [])
+
+    def is_as_it_came(name: str, tensor: Tensor) -> bool:
+        is_plain = name.endswith(".weight") and not (run.plan.packed or run.input.plan.packed)
+        return is_plain and torch.equal(run.input.read(name), tensor.cpu())
 
     def write(block: int | None, tensors: dict[str, Tensor], findings: Findings) -> None:
         planned = as_planned(tensors.__getitem__, with_findings(run.plan, findings), sites)
         file = run.start_folder / ("outside.safetensors" if block is None else f"block-{block:04}.safetensors")
-        write_file(file, {name: planned(name) for name in tensors}, {"findings": json.dumps(findings._asdict())})
+        # An adapter's checkpoints take all their frozen weights from here.
+        new = [name for name in tensors if run.plan.adapter or not is_as_it_came(name, tensors[name])]
+        write_file(file, {name: planned(name) for name in new}, {"findings": json.dumps(findings._asdict())})
 
     model, batches = empty_model(run.config, run.input.access), _batches(run, how)[rank() :: world_size()]
     for part in calibrate_blocks(model, plan, read, batches, how, finished * blocks_done):
@@ -150,9 +171,15 @@ def _findings(run: Run) -> list[Findings]:
     return [Findings(**json.loads(each["findings"])) for each in TensorFiles(run.start_folder).metadata]
 
 
+def _calibrated(run: Run) -> Reader:
+    """start/ does not repeat the weights that calibration left as they were."""
+    files = TensorFiles(run.start_folder)
+    return lambda name: files.read(name) if name in files.names else run.input.read(name)
+
+
 def starting_weights(run: Run, plan: Plan) -> Reader:
     """The model before training: calibrated, with any new adapter, and packed if the plan says so."""
-    read: Reader = TensorFiles(run.start_folder).read if run.calibration else run.input.read
+    read: Reader = _calibrated(run) if run.calibration else run.input.read
     has, sites = replace(plan, adapter=None) if run.calibration else run.input.plan, run.input.sites
     return with_fresh_tensors(as_planned(read, plan, sites), has, plan, sites, run.flags.seed)
 

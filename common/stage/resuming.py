@@ -16,7 +16,7 @@ _MAY_CHANGE = {
     *("output_dir", "overwrite_output_dir", "original_model", "cache_dir", "dry_run", "resume_from_checkpoint"),
     *("logging_steps", "eval_steps", "save_steps", "save_minutes", "save_total_limit", "report_to"),
     *("torch_compile", "gradient_checkpointing", "full_determinism", "shard_size", "cpu_offload", "encoding"),
-    *("per_device_train_batch_size", "gradient_accumulation_steps", "per_device_eval_batch_size"),
+    *("per_device_train_batch_size", "gradient_accumulation_steps", "per_device_eval_batch_size", "ddp_timeout"),
 }
 _START_AGAIN = "or start again with another --output_dir or with --overwrite_output_dir."
 _RESULTS = [  # the mark of a finished stage goes first

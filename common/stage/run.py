@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ..calibration.blocks import Calibration
+from ..calibration.layers import Calibration
 from ..data.selection import Data
 from ..model.architecture import find_blocks
 from ..quant.plan import Plan

@@ -11,7 +11,7 @@ from ..storage.stage_files import LAYERS, PLAN, write_stage_tensors
 from ..system.device import peak_bytes
 from ..system.errors import why_missing
 from ..system.files import holding, remove, unlock, write_json, write_text
-from ..system.ranks import gather, on_main, say
+from ..system.ranks import gather, on_main, say, waiting_at_most
 from ..training.checkpoints import Checkpoints
 from ..training.pruning import MaskSchedule
 from .log import draw_report, read_log
@@ -22,7 +22,7 @@ from .run import Run
 
 def save(run: Run, model: LanguageModel) -> None:
     """The weights, then the figures, and last nanoqat.json, which marks the stage as finished."""
-    with holding(run.folder):
+    with holding(run.folder), waiting_at_most(run.flags.ddp_timeout):
         on_main(lambda: remove(run.folder, "model*.safetensors*", "quantization", "masks"))
         codes_hash, layers = write_stage_tensors(run.folder, model, run.input.skeleton)
         _save_adapter(run, model, run.folder)

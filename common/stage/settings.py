@@ -8,7 +8,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from ..calibration.blocks import Calibration
+from ..calibration.layers import Calibration
 from ..data.batches import TrainingRows, chosen_rows
 from ..data.rows import added_prefix
 from ..data.selection import Data

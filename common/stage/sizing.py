@@ -5,8 +5,9 @@ import shutil
 from typing import Any, NamedTuple
 
 from ..model.architecture import find_blocks, find_sites
+from ..model.loading import may_attend_by_boundaries
 from ..quant.plan import Plan
-from ..system.device import LOGITS_PER_CHUNK, device
+from ..system.device import LOGITS_PER_CHUNK, device, kind_of
 from ..system.files import existing_parent
 from ..system.ranks import warn, world_size
 from .flags import OWN_ROW_TOKENS, Settings
@@ -14,18 +15,26 @@ from .run import Run
 
 
 class Needs(NamedTuple):
-    """In bytes. The first four are one rank's memory."""
+    """In bytes. The first five are one rank's memory."""
 
     memory: float
     shards: float  # weights, gradients and optimizer state
     working: float  # gathered blocks, activations and logits
     calibration: float
+    on_host: float  # the activations that calibration keeps
     checkpoint: float
     stage: float
 
 
 def estimate(
-    model: Any, plan: Plan, flags: Settings, ranks: int, tokens: int, teacher: Any, device_type: str, calibrates: bool
+    model: Any,
+    plan: Plan,
+    flags: Settings,
+    ranks: int,
+    tokens: int,
+    teacher: Any,
+    device_type: str,
+    calibration_tokens: int,
 ) -> Needs:
     """`model` and `teacher` have no weights. `tokens` is what one rank's batch holds."""
     config, size = model.config.get_text_config(), 2 if flags.bf16 else 4
@@ -58,16 +67,27 @@ def estimate(
     kept = per_block * len(blocks)
     if flags.gradient_checkpointing:
         kept = tokens * size * config.hidden_size * len(blocks) + per_block
+    elif (flags.shard_size or ranks) == 1 and not adapter:
+        kept += sum(count[name] for name in plan.weights) * size  # a lone rank keeps its served weights
     gathered = (outside + 2 * block) * size * (2 if teacher or flags.do_eval else 1)
     reducing = (outside + block) * (size + 4) if trained and not adapter else 0
     logits = min(tokens * config.vocab_size, LOGITS_PER_CHUNK[device_type]) * 12
+    if not may_attend_by_boundaries(model) or flags.attn_implementation in ("eager", "sdpa"):
+        # A mask for each row. Eager attention also keeps every head's weights.
+        heads = 3 * getattr(config, "num_attention_heads", 0) * (model.config._attn_implementation == "eager")
+        kept += (
+            tokens * flags.model_max_length * size * (1 + heads) * (1 if flags.gradient_checkpointing else len(blocks))
+        )
     working = gathered + reducing + per_block + kept * flags.do_train + logits
 
     hessians = sum(math.prod(site.shape[:-2]) * site.shape[-1] ** 2 for site in first)
     largest = max((math.prod(site.shape) for site in first), default=0)
-    calibration = ((outside + block) * size + 12 * hessians + 20 * largest) * calibrates
+    calibration = ((outside + block) * size + 12 * hessians + 20 * largest) * bool(calibration_tokens)
+    # Reconstruction also keeps the original's stream, and two targets.
+    copies = 4 if flags.calib_algorithm == "reconstruct" else 1
+    on_host = copies * calibration_tokens / (flags.shard_size or ranks) * config.hidden_size * size
     checkpoint = 12 * trained + (0 if adapter else frozen)
-    return Needs(max(shards + working, calibration), shards, working, calibration, checkpoint, stored)
+    return Needs(max(shards + working, calibration), shards, working, calibration, on_host, checkpoint, stored)
 
 
 def needs_of(run: Run) -> Needs:
@@ -75,7 +95,12 @@ def needs_of(run: Run) -> Needs:
     row = run.flags.row_length or (int(lengths.max()) if run.flags.dataset else OWN_ROW_TOKENS)
     rows = run.flags.per_device_train_batch_size if run.flags.do_train else run.flags.per_device_eval_batch_size
     teacher = run.teacher.skeleton if run.teacher else None
-    rest = device().type, run.calibration is not None
+    read = (
+        int(lengths.mean() * min(run.flags.calib_size, len(lengths)))
+        if len(lengths)
+        else run.flags.calib_size * OWN_ROW_TOKENS
+    )
+    rest = kind_of(device()), (read if run.calibration.reads_data(run.plan) else 1) if run.calibration else 0
     return estimate(run.input.skeleton, run.plan, run.flags, world_size(), rows * row, teacher, *rest)
 
 
@@ -90,12 +115,14 @@ def disk_bytes(run: Run) -> float:
 
 def describe_needs(run: Run) -> str:
     needs, ranks = needs_of(run), run.flags.shard_size or world_size()
-    memory, shards, working, calibration, checkpoint, _, disk = (f"{n / 1e9:.2f} GB" for n in (*needs, disk_bytes(run)))
+    sizes = [f"{size / 1e9:.2f} GB" for size in (*needs, disk_bytes(run))]
+    memory, shards, working, calibration, on_host, checkpoint, _, disk = sizes
     return (
         f"Memory per rank: about {memory} beyond the interpreter's own, with the model sharded over {ranks} "
         "(--shard_size N shows it for N).\n"
         f"  {shards} of shards{' in host memory' * run.flags.cpu_offload} and {working} to work in; {calibration} to "
-        f"calibrate.\nDisk: about {disk}" + (f"; a checkpoint is {checkpoint}." if run.flags.do_train else ".")
+        f"calibrate, which also keeps {on_host} of activations in host memory.\n"
+        f"Disk: about {disk}" + (f"; a checkpoint is {checkpoint}." if run.flags.do_train else ".")
     )
 
 

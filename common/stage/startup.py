@@ -61,7 +61,7 @@ def open_run(script_flags: ModelFlags, recipe: StageRecipe | None = None) -> Run
     say(describe_work(run, writes_text))
     for model in filter(None, (run.input, run.original, run.teacher)):
         if not (flags.dry_run and model.revision):  # weights on the hub are not fetched for a dry run
-            together(model.check_files)
+            model.check_files_together()
     if flags.dry_run:
         if documents := run.data.for_calibration:
             say(f"\nThe first row:\n{describe_row(documents[0], run.input.tokenizer)}\n")

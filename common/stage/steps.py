@@ -4,7 +4,6 @@ import gc
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
 from typing import Any, cast
 
 import torch
@@ -14,16 +13,17 @@ from torch.optim import Optimizer
 from ..data.batches import TrainingRows, dealt, evaluation_batches
 from ..model.architecture import find_blocks
 from ..model.batch import Batch
-from ..model.language_model import LanguageModel
+from ..model.language_model import LanguageModel, Output
 from ..system.checkpoint_files import check_whole_together
 from ..system.compiling import compiled_blocks
-from ..system.device import device
+from ..system.device import device, upload
 from ..system.errors import UserError
 from ..system.files import holding
-from ..system.ranks import say, together, warn, world_size
+from ..system.ranks import say, together, waiting_at_most, warn, world_size
 from ..system.shards import Optimizers, fill
 from ..training.checkpoints import Progress, load_checkpoint, read_progress
-from ..training.loop import evaluate, training_steps
+from ..training.evaluation import evaluate
+from ..training.loop import training_steps
 from ..training.pruning import update_masks
 from ..training.step import Step, grouped_parameters
 from .log import Log
@@ -35,6 +35,7 @@ from .saving import checkpoints_of
 # ranks, so divide by batch.step_tokens or batch.step_labels, and not by the batch's own size.
 Loss = Callable[[Batch], dict[str, Tensor]]
 _STEPS_THAT_REPAY_COMPILING = 200
+_BYTES_OF_KEPT_OUTPUTS = 8 << 30  # on one rank
 _WORK_THAT_REPAYS_COMPILING = 5e12  # on a CPU: parameters times one rank's tokens
 
 
@@ -72,13 +73,23 @@ def steps(
     blocks = [block for each, why in reasons.items() if not why for block in find_blocks(each.model)[1]]
     if how.steps:
         say(f"The blocks are not compiled: {reasons[model]}." if reasons[model] else "The blocks are compiled.")
-    evaluation = partial(_evaluate, run, model, teacher) if flags.do_eval else None
+    kept: list[Output] = []
 
+    def measure() -> tuple[dict, dict]:
+        figures = _evaluate(run, model, teacher, kept)
+        gc.collect()  # FSDP2's reference cycles would keep the original
+        return figures
+
+    evaluation = measure if flags.do_eval else None
     with holding(run.folder), closing(Log(run, keep_until=progress.step or -1)) as log:
         rows = ((after, dealt(each, flags.per_device_train_batch_size)) for after, each in order(progress.position))
         loop = training_steps(model, optimizers, rows, how, progress, log.write, evaluation, checkpoints)
         try:
-            for step in loop:
+            while True:
+                with waiting_at_most(flags.ddp_timeout):  # not around the script's own lines, which may take hours
+                    step = next(loop, None)
+                if not step:
+                    break
                 with compiled_blocks(blocks):
                     yield step
         except FloatingPointError as error:
@@ -93,17 +104,31 @@ def steps(
             _end_on_best_or_last(run, model, progress)
 
 
-def _evaluate(run: Run, model: LanguageModel, teacher: LanguageModel | None) -> tuple[dict, dict]:
-    batches = evaluation_batches(run.data.eval, run.flags.row_length, run.flags.per_device_eval_batch_size)
-    # Unless the original is the teacher, it is loaded only for this, and training does not pay for its memory.
-    at_hand = teacher if run.teacher is run.original else None
-    figures = evaluate(model, at_hand or load_frozen(run.original, run.flags), *batches)
-    gc.collect()  # FSDP2's reference cycles would keep it
-    return figures
+def _evaluate(run: Run, model: LanguageModel, teacher: LanguageModel | None, kept: list[Output]) -> tuple[dict, dict]:
+    """The original runs once, and its last hidden states are kept on the host. So training does not pay for it."""
+    count, batches = evaluation_batches(run.data.eval, run.flags.row_length, run.flags.per_device_eval_batch_size)
+    if kept:
+        head = kept[0].head.to(device())
+        return evaluate(
+            model, count, zip(batches, (Output(upload(each.hidden), head, []) for each in kept), strict=True)
+        )
+    original = teacher if teacher and run.teacher is run.original else load_frozen(run.original, run.flags)
+
+    def run_original(batch: Batch) -> tuple[Batch, Output]:
+        output = original(batch)
+        size = int(run.data.eval.lengths.sum()) / world_size() * output.hidden[0].nbytes
+        if run.steps and size < _BYTES_OF_KEPT_OUTPUTS:
+            kept.append(Output(output.hidden.cpu(), kept[0].head if kept else output.head.to("cpu"), []))
+        return batch, output
+
+    try:
+        return evaluate(model, count, map(run_original, batches))
+    finally:
+        original.release()
 
 
 def _why_eager(run: Run, model: LanguageModel) -> str | None:
-    """Experts' shapes change with every batch, and a hook inside a block would be compiled anew for each."""
+    """The shapes of lone experts change with every batch, and a hook inside a block is compiled anew for each."""
     # A GPU's steps are so short that only their number counts. For a stream, the work is underestimated.
     tokens = int(run.data.train.lengths.sum()) * run.steps / run.training.steps_per_epoch / world_size()
     work = tokens * sum(tensor.numel() for tensor in model.tensors.values()) if device().type == "cpu" else 0
@@ -111,7 +136,7 @@ def _why_eager(run: Run, model: LanguageModel) -> str | None:
     stack = find_blocks(model.model)[0]
     reasons = {
         "--torch_compile is false": not run.flags.torch_compile,
-        "they have experts": any("expert" in name for name in model.tensors),
+        "their experts run one by one": any(".experts.0." in name for name in model.tensors),
         "modules inside them are compared": any(name.rpartition(".")[0] != stack for name in run.watched),
         "the run is short, and --torch_compile is not given": not (repays or "torch_compile" in run.flags.chosen),
     }

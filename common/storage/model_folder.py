@@ -15,10 +15,10 @@ from torch import Tensor
 from ..model.architecture import find_sites
 from ..model.projection import merged_weight
 from ..quant.plan import Plan, Reader, Site
-from ..system.checkpoint_files import MANIFEST, StateFiles, check_whole, list_checkpoints
+from ..system.checkpoint_files import MANIFEST, StateFiles, check_whole, check_whole_together, list_checkpoints
 from ..system.errors import UserError
 from ..system.files import read_json
-from ..system.ranks import say
+from ..system.ranks import say, together
 from . import hub
 from .adapters import read_adapter
 from .hub import Access, empty_model
@@ -36,6 +36,7 @@ class ModelFolder:
     plan: Plan
     record: dict[str, Any]  # nanoqat.json, or what it would say before the first stage
     base: "ModelFolder | None" = None  # the model that a lone adapter applies to
+    is_known_whole: bool = False
 
     @cached_property
     def skeleton(self) -> Any:
@@ -69,6 +70,13 @@ class ModelFolder:
 
     def check_files(self) -> None:
         _ = self.read
+
+    def check_files_together(self) -> None:
+        """Each rank takes the checksums of its share of a checkpoint."""
+        if (self.folder / MANIFEST).exists() and not self.is_known_whole:
+            check_whole_together(self.folder)
+            self.is_known_whole = True
+        together(self.check_files)
 
     def save_config_and_tokenizer(self, folder: Path, config: Any) -> None:
         config = copy.deepcopy(config)
@@ -189,7 +197,8 @@ def _merged_reader(model: ModelFolder, base: ModelFolder) -> Reader:
 
 
 def _checkpoint_reader(model: ModelFolder) -> Reader:
-    check_whole(model.folder)
+    if not model.is_known_whole:
+        check_whole(model.folder)
     manifest, files = read_json(model.folder / MANIFEST), StateFiles(model.folder)
     saved, aliases, trained = files.names(), manifest["aliases"], set(manifest["trained"])
     plan = plan_from_json(manifest["plan"])

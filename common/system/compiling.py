@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._dynamo.exc import TorchDynamoException
+from torch.utils._pytree import tree_leaves
 
 from .device import device
 from .errors import first_line
@@ -44,7 +45,9 @@ def agree_on_compiling() -> None:
 @cache
 def _compile(function: Callable, dynamic: bool | None) -> Callable:
     torch._dynamo.config.recompile_limit = 64  # one kernel per format and width
+    torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True  # a router's hook keeps its logits
     torch._functorch.config.force_non_lazy_backward_lowering = True  # or a failure would come out of backward()
+    torch._functorch.config.autograd_cache_allow_custom_autograd_functions = True  # or every start would compile
     warnings.filterwarnings("ignore", "bf16 and fp16 are mixed")  # on purpose: a scale must be exact in both
     return torch.compile(function, dynamic=dynamic, options=_OPTIONS)
 
@@ -71,6 +74,16 @@ def run_fused(function: Callable, *arguments: Any) -> Any:
     return _call(_compile(function, False), *arguments)
 
 
+def _call_block(compiled: Callable, block: nn.Module, *arguments: Any, **keywords: Any) -> Any:
+    """One graph serves any number of rows, tokens and documents. Else the first new one would compile, mid-run."""
+    tensors = [leaf for leaf in tree_leaves((arguments, keywords)) if isinstance(leaf, Tensor)]
+    for tensor in tensors:
+        is_per_token = tensor.shape[:2] == tensors[0].shape[:2]
+        for dimension in (0, 1) if is_per_token else (0, 2, 3) if tensor.ndim == 4 else range(tensor.ndim == 1):
+            torch._dynamo.maybe_mark_dynamic(tensor, dimension)
+    return _call(compiled, block, *arguments, **keywords)
+
+
 @contextmanager
 def compiled_blocks(blocks: Iterable[nn.Module]) -> Iterator[None]:
     """These and no others. Alike blocks share one graph, which quantizes an input once however many layers read it.
@@ -82,7 +95,7 @@ def compiled_blocks(blocks: Iterable[nn.Module]) -> Iterator[None]:
         for block in _blocks:
             del block.forward
         for block in chosen:
-            block.forward = partial(_call, _compile(type(block).forward, None), block)
+            block.forward = partial(_call_block, _compile(type(block).forward, None), block)
         _blocks[:] = chosen
 
     before = _blocks.copy()

@@ -23,14 +23,14 @@ import torch.distributed as dist
 import transformers
 from tqdm import tqdm
 
-from .device import reuse_freed_memory
+from .device import check_enough_devices, take_device
 from .errors import Interrupted, UserError
 
 T = TypeVar("T")
 
 # Ranks wait for one another's slow work on a gloo group of their own, so that NCCL's watchdog never sees the wait.
-# The limit can be this long because a rank that dies closes its sockets, which ends the wait at once.
-_PATIENCE = timedelta(days=7)
+# A rank that dies closes its sockets, which ends the wait at once. The limit is for one that hangs.
+LONGEST_WAIT = _patience = 24 * 3600  # seconds: for downloads, tokenizing, export, and a script's own `on_main`
 _stop_signal = _lone_users = 0
 EXIT_INTERRUPTED = 75  # EX_TEMPFAIL: try again
 _failing = threading.Lock()  # never released: of this rank's threads, the first to fail reports and exits
@@ -52,16 +52,10 @@ def joined() -> Iterator[None]:
     is_launched = "MASTER_ADDR" in os.environ and "RANK" in os.environ
     is_lone = bool(_lone_users) or not (is_launched or dist.is_initialized())
     if not dist.is_initialized():
-        gpus, ranks_here = torch.cuda.device_count(), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        if on_gpu := torch.cuda.is_available():
-            torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % gpus)
-        else:
-            reuse_freed_memory()
         alone: dict[str, Any] = {} if is_launched else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
-        dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo", timeout=timedelta(minutes=30), **alone)
+        dist.init_process_group(take_device(), timeout=timedelta(minutes=30), **alone)
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
-        if on_gpu and gpus < ranks_here:
-            raise UserError(f"--nproc_per_node {ranks_here} is more than the {gpus} GPUs here. Lower it.")
+        check_enough_devices()
     patient_group()
     _lone_users += is_lone
     try:
@@ -72,9 +66,26 @@ def joined() -> Iterator[None]:
             dist.destroy_process_group()
 
 
+def patient_group() -> Any:
+    return _group("agreeing", _patience)
+
+
 @cache
-def patient_group(_purpose: str = "agreeing") -> Any:
-    return dist.new_group(backend="gloo", timeout=_PATIENCE) if world_size() > 1 else None
+def _group(_purpose: str, seconds: int) -> Any:
+    return dist.new_group(backend="gloo", timeout=timedelta(seconds=seconds)) if world_size() > 1 else None
+
+
+@contextmanager
+def waiting_at_most(seconds: int) -> Iterator[None]:
+    """For every rank. The limit holds once all are here."""
+    global _patience
+    sum_over_ranks(0)
+    before, _patience = _patience, seconds
+    try:
+        patient_group()
+        yield
+    finally:
+        _patience = before
 
 
 @contextmanager
@@ -157,7 +168,7 @@ def together(work: Callable[[], T]) -> T:
 
 
 def on_main(work: Callable[[], T]) -> T:
-    """Do `work` on the first rank while the others wait, however long it takes. All get its result or its error."""
+    """Do `work` on the first rank while the others wait. All get its result or its error."""
     results: list[Any] = gather(together(work if is_main() else lambda: None))
     return results[0]
 
@@ -213,7 +224,7 @@ def _watching_neighbour() -> Iterator[None]:
         except RuntimeError:  # a dead rank's gloo socket closes at once
             _fail(_RANK_FAILED, 1)
 
-    if ring := patient_group("watching"):
+    if ring := _group("watching", 1000 * LONGEST_WAIT):
         (listener := threading.Thread(target=listen, daemon=True)).start()
     yield
     if ring:
@@ -234,6 +245,9 @@ def _explain(error: Exception) -> str | None:
         return f"the disk is full ({text}). Earlier checkpoints are whole: {fix}"
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}. Check the path and its permissions."
+    if isinstance(error, RuntimeError) and "gloo/transport" in text and "Timed out" in text:
+        fix = "Run the same command to go on from the last checkpoint. If it was only slow, raise --ddp_timeout."
+        return f"another rank hangs. {fix} ({text})"
     if isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo/transport" in text):
         return f"{_RANK_FAILED} ({text})"
     return None

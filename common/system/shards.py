@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn, optim
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_all, tree_map_only
 
@@ -58,10 +58,24 @@ def whole(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
+def sharded_like_fsdp(parameter: Tensor, mesh: DeviceMesh) -> nn.Parameter:
+    """A meta parameter that FSDP2 does not manage. So optimizers and checkpoints meet one kind of tensor."""
+    placements = [Replicate(), Shard(0)][-mesh.ndim :]
+    return nn.Parameter(distribute_tensor(parameter, mesh, placements, src_data_rank=None), parameter.requires_grad)
+
+
+def gathered(tensor: Any) -> Any:
+    """Such a parameter whole, with its gradient, within a forward pass."""
+    if not isinstance(tensor, DTensor):
+        return tensor
+    tensor = tensor.to(tensor.device_mesh.device_type)
+    return tensor.to_local() if tensor.device_mesh.size() == 1 else tensor.full_tensor()
+
+
 def allocate(parameter: Any, where: torch.device) -> None:
-    """Give a sharded meta parameter memory. It stays the same object, so tied and shared parameters stay so."""
+    """Give a meta parameter memory. It stays the same object, so tied and shared parameters stay so."""
     memory = torch.empty_like(local(parameter), device=where)
-    sharded = DTensor(memory, parameter._spec, requires_grad=False)
+    sharded = DTensor(memory, parameter._spec, requires_grad=False) if isinstance(parameter, DTensor) else memory
     torch.utils.swap_tensors(parameter, nn.Parameter(sharded, parameter.requires_grad))
 
 

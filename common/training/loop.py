@@ -1,23 +1,19 @@
-"""The training loop: all that lies between one step and the next, evaluation included. The steps are the caller's."""
+"""The training loop: all that lies between one step and the next. The steps are the caller's."""
 
-import math
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 
-import torch
-from torch import Tensor
-
-from ..model.batch import Batch, Row
+from ..model.batch import Row
 from ..model.language_model import LanguageModel
-from ..model.losses import cross_entropy, forward_kl, sum_over_tokens
 from ..system.compiling import agree_on_compiling
 from ..system.errors import Interrupted, UserError
-from ..system.ranks import on_main, progress_bar, say, stop_if_requested, stop_requested, sum_over_ranks, warn
+from ..system.ranks import on_main, progress_bar, say, stop_requested, sum_over_ranks, warn
 from ..system.shards import Optimizers, stepping_whole_tensors
 from .checkpoints import Checkpoints, Progress, load_checkpoint, save_checkpoint
+from .evaluation import perplexity
 from .pruning import MaskSchedule, update_masks
 from .step import Step, Stepping, step_maker
 
@@ -123,33 +119,3 @@ def _note_evaluation(figures: dict, original: dict, how: Training, progress: Pro
     is_candidate = how.keeps_best and progress.step >= how.masks.prune_until
     if is_candidate and ("best" not in known or figures[how.criterion] < known["best"][how.criterion]):
         known["best"], progress.best_step = figures, progress.step
-
-
-def perplexity(loss: float) -> float:
-    return math.exp(loss) if not loss > 700 else math.inf
-
-
-@torch.no_grad()
-def evaluate(model: LanguageModel, original: LanguageModel, count: int, batches: Iterable[Batch]) -> tuple[dict, dict]:
-    """The model's figures and the original's, as means over predicted tokens. Every rank must have `count` batches."""
-    model.eval()
-    totals, tokens = torch.zeros(3, dtype=torch.float64), 0
-    try:
-        with progress_bar("evaluating", count) as progress:
-            for batch in batches:
-                stop_if_requested()
-                _, sums = sum_over_tokens(_sums, [0, 0, 0], batch.labelled, batch, model(batch), original(batch))
-                totals, tokens = totals + sums.cpu(), tokens + len(batch.labelled)
-                progress.update()
-    finally:
-        model.release()
-        original.release()
-    *overall, all_tokens = sum_over_ranks(*totals.tolist(), tokens)
-    loss, original_loss, kl = (total / all_tokens for total in overall)
-    figures = {"loss": loss, "perplexity": perplexity(loss), "kl": kl}
-    return figures, {"loss": original_loss, "perplexity": perplexity(original_loss)}
-
-
-def _sums(logits: Tensor, original: Tensor, targets: Tensor) -> Tensor:
-    losses = cross_entropy(logits, targets), cross_entropy(original, targets)
-    return torch.stack([*losses, forward_kl(logits, original).sum()])

@@ -16,7 +16,7 @@ from transformers import get_scheduler
 from ..model.architecture import find_blocks
 from ..model.batch import Batch, Document, Row, batches_of_a_step
 from ..model.language_model import LanguageModel
-from ..system.device import device
+from ..system.device import upload
 from ..system.errors import UserError
 from ..system.ranks import rank
 from ..system.shards import Optimizers, local, parameters_of, shard_group
@@ -48,6 +48,8 @@ class Step:
     _max_grad_norm: float
     _riding: RidingScales
     _eased_groups: list[dict[str, Any]]
+    _model: LanguageModel
+    _recorded: int = 0
     _terms: dict[str, Tensor] = field(default_factory=dict)
     figures: dict[str, float] = field(default_factory=dict)  # the whole step's, once the gradients are clipped
 
@@ -59,7 +61,9 @@ class Step:
     def record(self, terms: Mapping[str, Tensor | float]) -> None:
         """One batch's share of the step's "loss", and of anything else to log. Every rank must give the same names."""
         for name, term in terms.items():
-            self._terms[name] = self._terms.get(name, 0) + torch.as_tensor(term).detach().to(device(), torch.float64)
+            self._terms[name] = self._terms.get(name, 0) + upload(term).detach().double()
+        self._recorded += 1
+        self._model.add_up_copies(self._recorded >= len(self.batches) - 1)
 
     @property
     def is_finite(self) -> bool:
@@ -67,13 +71,13 @@ class Step:
 
     def clip_gradients(self) -> bool:
         """False if the loss or a gradient is not finite. Both are sums over all ranks, so all skip or none does."""
-        if "loss" not in self._terms or self.figures:
+        if "loss" not in self._terms or self.figures or self._recorded < len(self.batches):
             raise UserError('Call step.record({"loss": ...}) for each batch, and then step.clip_gradients() once.')
         self._riding.complete_gradients()
         totals = torch.stack(list(self._terms.values()))
         dist.all_reduce(totals)
         gradients = [local(parameter.grad) for parameter in self._parameters if parameter.grad is not None]
-        squared = nn.utils.get_total_norm(gradients).to(device()).square()
+        squared = upload(nn.utils.get_total_norm(gradients)).square()
         dist.all_reduce(squared, group=shard_group(self._parameters[0]))
         *sums, norm = torch.cat([totals, squared.sqrt()[None]]).tolist()
         self.figures = dict(zip(self._terms, sums, strict=True)) | {"grad_norm": norm}
@@ -113,8 +117,9 @@ def step_maker(model: LanguageModel, optimizers: Optimizers, how: Stepping) -> C
         model.train()
         # Dropout and sampling depend on the step alone, so there is no generator to save.
         torch.manual_seed(int(np.random.SeedSequence([how.seed, number - 1, rank()]).generate_state(1)[0]))
+        model.add_up_copies(len(batches) == 1)
         with riding.carrying_weights():
-            yield Step(number, batches, parameters, how.max_grad_norm, riding, eased)
+            yield Step(number, batches, parameters, how.max_grad_norm, riding, eased, model)
 
     return new_step
 

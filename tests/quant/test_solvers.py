@@ -4,10 +4,16 @@ import pytest
 import torch
 from problems import SPECS, output_error, problem
 
+from common.quant import solvers
 from common.quant.formats import Sparsity, Spec
-from common.quant.quantizers import quantize_weight
-from common.quant.solvers import Scales, choose_mask, factorize, find_scales, partial_mask, solve, without_outliers
+from common.quant.quantizers import per_weight, quantize_weight
+from common.quant.solvers import Scales, choose_mask, factorize, find_scales, partial_mask, without_outliers
 from common.schemes.presets import parse_sparsity
+
+
+def solve(weight, factor, mask, sparsity, spec, scales):
+    spread = [each if each is None else per_weight(each, spec, weight.shape) for each in scales[:2]]
+    return solvers.solve(weight, factor, mask, sparsity, spec, *spread)
 
 
 @pytest.mark.parametrize("spec", SPECS, ids=str)

@@ -64,8 +64,8 @@ def test_each_kind_of_layer_compiles_to_its_eager_values_and_gradients(kind, com
 
 
 def test_compiled_blocks_take_eager_steps_and_so_do_all_ranks_when_ones_compiler_fails(llama, scored, tmp_path):
-    flags = ("--sparsity", "2:4", "--prune_algorithm", "magnitude", "--quant_cfg", "INT4_W_INT8_A", "--max_steps", 3)
-    flags += ("--calib_algorithm", "max", "--teacher_model", "self", "--gradient_checkpointing", "--do_eval", "false")
+    flags = ("--sparsity", "2:4", "--prune_algorithm", "magnitude", "--quant_cfg", "INT4_W", "--max_steps", 3)
+    flags += ("--calib_algorithm", "max", "--gradient_checkpointing", "--do_eval", "false")
     flags += ("--per_device_train_batch_size", 16)
     stage("sparse_finetune", llama, scored, tmp_path / "eager", *flags, ranks=2)
     result = stage("sparse_finetune", llama, scored, tmp_path / "compiled", *flags, "--torch_compile", ranks=2)
@@ -84,6 +84,6 @@ def test_compiled_blocks_take_eager_steps_and_so_do_all_ranks_when_ones_compiler
 
     for name in ("compiled", "broken"):
         assert metrics(tmp_path / name)["sparsity"] == 0.5
-        for key in ("loss", "block_loss", "grad_norm"):
+        for key in ("loss", "grad_norm"):
             found, eager = ([line[key] for line in log(tmp_path / out)] for out in (name, "eager"))
             assert found == pytest.approx(eager, rel=0.05)

@@ -7,9 +7,10 @@ import pytest
 import torch
 
 import common
-from common.calibration.blocks import Calibration, calibrate_blocks
+from common.calibration.blocks import calibrate_blocks
+from common.calibration.layers import Calibration
 from common.model.batch import Document
-from common.model.language_model import Placement, Trained, load_sharded
+from common.model.loading import Placement, Trained, load_sharded
 from common.quant.formats import Spec
 from common.quant.plan import Plan
 from common.storage.hub import Access, empty_model

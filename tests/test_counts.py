@@ -1,0 +1,165 @@
+"""What makes a run fast on a GPU, as counts that need none."""
+
+import json
+import random
+import re
+
+import pytest
+import second_device
+import tiny
+from running import Job, log, metrics, run
+from stages import arguments, copy_of, differing, export, stage, tensors
+
+CHEAP = ("--quant_cfg", "INT4_W_INT8_A", "--calib_algorithm", "max", "--do_eval", "false")
+LOOP, UPDATE = "        for batch in step.batches:\n", "        optimizer.zero_grad()\n"
+
+
+@pytest.fixture(scope="module")
+def experts(tmp_path_factory):
+    return tiny.make_model(tmp_path_factory.mktemp("experts"), "qwen3_moe")
+
+
+def counting(script, folder, setup, counter):
+    """A copy of a script whose first rank prints the value of an expression after each step."""
+    said = f"{UPDATE}        common.say(f'count {{{counter}}}.')\n"
+    return copy_of(script, folder, ("\nimport common\n", f"\nimport common\nimport torch\n{setup}\n"), (UPDATE, said))
+
+
+def counts(result):
+    return [int(number) for number in re.findall(r"count (\d+)\.", result.stdout)]
+
+
+def test_the_scripts_run_on_a_second_device_and_a_step_waits_for_it_once(llama, experts, text, tmp_path):
+    setup = f"import second_device; waits = second_device.attach({str(second_device.build(tmp_path))!r})"
+    gemma = tiny.make_model(tmp_path / "gemma", "gemma2")
+    kv = ("--quant_cfg", "NVFP4_W_NVFP4_A_FP8_KV", "--calib_algorithm", "gptq", "--gradient_checkpointing")
+    cases = {
+        "dense": ("qat.py", llama, "--quant_cfg", "INT4_W_INT8_A", "--calib_algorithm", "reconstruct"),
+        "experts": ("qad.py", experts, *kv, "--gradient_accumulation_steps", 2),
+        "sparse": (
+            "sparse_finetune.py",
+            gemma,
+            "--sparsity",
+            "2:4",
+            "--quant_cfg",
+            "INT4_W",
+            "--calib_algorithm",
+            "awq",
+        ),
+        "packed": ("qad.py", llama, "--quant_cfg", "FP8_W_FP8_A", "--lora", "--compress", "--calib_algorithm", "mse"),
+    }
+    for name, (script, model, *flags) in cases.items():
+        flags += ["--max_steps", 4, "--save_steps", 3, "--eval_steps", 3, "--calib_size", 4]
+        result = run(counting(script, tmp_path, setup, "waits.value"), *arguments(model, text, tmp_path / name, *flags))
+        _, second, third, _ = counts(result)
+        assert "on 1 x second" in result.stdout and third - second == 1, name
+        export(tmp_path / name, tmp_path / f"{name}-export")  # which checks the codes on the CPU
+    stage("qat", llama, text, tmp_path / "on-cpu", *cases["dense"][2:], *flags[-8:])
+    assert metrics(tmp_path / "dense")["final"] == pytest.approx(metrics(tmp_path / "on-cpu")["final"], rel=0.2)
+
+
+@pytest.mark.parametrize("script", ["qat.py", "qad.py"])
+def test_nothing_is_compiled_after_the_second_step(script, llama, experts, tmp_path):
+    """The first steps have one shape, and later ones any. Tracing alone finds the graphs, so no kernels are built."""
+    lengths = [64, 64] * 2 + [3, 2, 40, 30, 200, 7, 256, 256, 9]
+    rows = [{"input_ids": random.Random(length).choices(range(3, 300), k=length)} for length in lengths]
+    data = tiny.write_jsonl(tmp_path / "rows.jsonl", rows)
+    setup = "torch.compiler.set_stance(force_backend='aot_eager'); found = torch._dynamo.utils.counters"
+    mine = counting(script, tmp_path, setup, 'found["stats"]["unique_graphs"] + 1000 * len(found["graph_break"])')
+    in_order = (
+        f"        step.replace_documents(lambda _: [run.data.train[i % {len(rows)}] for i in STEPS[step.number]])\n"
+    )
+    steps = "STEPS = [[], [0, 1], [2, 3], [4], [5, 6, 7, 8, 9], [10, 11], [12, 4, 5]]\n\n\ndef train("
+    mine.write_text(mine.read_text().replace(LOOP, in_order + LOOP).replace("def train(", steps))
+    model, more = (llama, ()) if script == "qat.py" else (experts, ("--gradient_checkpointing",))
+    flags = (*CHEAP, *more, "--max_steps", 6, "--model_max_length", 256, "--torch_compile")
+    result = run(mine, *arguments(model, data, tmp_path / "out", *flags))
+    assert "The blocks are compiled." in result.stdout and "eagerly" not in result.stderr
+    assert len(set(counts(result)[1:])) == 1 and 0 < counts(result)[-1] < 20, counts(result)
+
+
+def profiled(model, data, folder, figure, *flags):
+    """A figure of the profile of a distillation step."""
+    setup = "profile = torch.profiler.profile(profile_memory=True)"
+    mine = counting("qad.py", folder, setup, f"profile.stop() or {figure}")
+    mine.write_text(mine.read_text().replace(LOOP, "        profile.start()\n" + LOOP))
+    flags += ("--max_steps", 1, "--overwrite_output_dir")
+    return counts(run(mine, *arguments(model, data, folder / "out", *CHEAP, *flags)))[0]
+
+
+def test_the_operator_calls_do_not_depend_on_the_number_of_experts(experts, text, tmp_path):
+    """Inside torch's grouped product a CPU loops, and a GPU does not."""
+    figure = 'sum(e.name[:6] == "aten::" != getattr(e.cpu_parent, "name", "")[:6] for e in profile.events())'
+    many = tiny.make_model(tmp_path / "many", "qwen3_moe", num_experts=32)
+    assert 1000 < profiled(many, text, tmp_path, figure) <= profiled(experts, text, tmp_path, figure)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_no_tensor_grows_with_the_square_of_a_rows_length(family, tmp_path):
+    model = tiny.make_model(tmp_path / "model", family, max_position_embeddings=4096)
+    figure, largest = "max(event.self_cpu_memory_usage for event in profile.events())", []
+    for length in (1024, 4096):
+        rows = [{"input_ids": [5] * (length - 100)}, {"input_ids": [6] * 100}]
+        data = tiny.write_jsonl(tmp_path / "rows.jsonl", rows)
+        largest.append(profiled(model, data, tmp_path, figure, "--model_max_length", length))
+    assert 3 * largest[0] < largest[1] <= 4.5 * largest[0]
+
+
+def test_copies_of_the_model_exchange_gradients_once_a_step(llama, text, tmp_path):
+    figure = 'profile.stop() or sum(event.name == "c10d::allreduce_" for event in profile.events())'
+    mine, found = counting("qat.py", tmp_path, "profile = torch.profiler.profile()", figure), []
+    mine.write_text(mine.read_text().replace(LOOP, "        profile.start()\n" + LOOP))
+    for batches in (1, 4):
+        flags = ("--per_device_train_batch_size", 4 // batches, "--gradient_accumulation_steps", batches)
+        flags += (*CHEAP, "--shard_size", 1, "--max_steps", 1, "--bf16", "false")
+        found += counts(run(mine, *arguments(llama, text, tmp_path / str(batches), *flags), ranks=2))
+    assert found[0] == found[1] > 3
+    assert log(tmp_path / "1")[0]["grad_norm"] == pytest.approx(log(tmp_path / "4")[0]["grad_norm"], rel=1e-4)
+
+
+def test_the_original_is_loaded_for_the_first_evaluation_only(llama, text, tmp_path):
+    setup = "import sys; loads = []\nsys.setprofile(lambda f, what, _: (f.f_code.co_name, what) == ('load_frozen', 'call') and loads.append(1))"  # noqa: E501
+    flags = (*CHEAP[:4], "--max_steps", 3, "--eval_steps", 1, "--learning_rate", 0, "--scale_learning_rate", 0)
+    result = run(counting("qat.py", tmp_path, setup, "len(loads)"), *arguments(llama, text, tmp_path / "out", *flags))
+    kls = [line["eval_kl"] for line in log(tmp_path / "out", "eval_kl")]
+    assert counts(result) == [1, 1, 1] and kls == [kls[0]] * 4 and kls[0] > 0
+
+
+@pytest.mark.parametrize("model", ["llama", "experts"])
+def test_every_rank_solves_an_equal_share_and_layers_with_one_input_are_one_problem(model, text, tmp_path, request):
+    watch = """import atexit, os, sys
+def note(frame, what, _):
+    if (frame.f_code.co_name, what) == ("solve", "call"):
+        print("solves", [int(os.getenv("RANK", 0)), frame.f_locals["weight"].numel()], flush=True)
+sys.setprofile(note)
+"""
+    mine = copy_of("calibrate.py", tmp_path, ("import common\n", "import common\n" + watch))
+    flags = ("--quant_cfg", "UINT4_W", "--calib_algorithm", "gptq", "--calib_size", 2, "--do_eval", "false")
+    model = request.getfixturevalue(model)
+    said = run(mine, *arguments(model, text, tmp_path / "four", *flags), ranks=4).stdout
+    solved = [json.loads(each) for each in re.findall(r"\[\d, \d+\]", said)]
+    shares = [[size for who, size in solved if who == rank] for rank in range(4)]
+    assert shares == [shares[0]] * 4 and len(shares[0]) == 2 * 4
+    stage("calibrate", model, text, tmp_path / "one", *flags)
+    assert not differing(tmp_path / "one", tmp_path / "four")
+
+
+def test_a_rank_that_hangs_between_steps_ends_the_run(llama, text, tmp_path):
+    hang = UPDATE + "        if step.number == 2:\n            common.on_main(lambda: time.sleep(7))\n"
+    watch = """import os, sys, time
+if os.environ["RANK"] == "1":
+    sys.setprofile(lambda frame, *_: frame.f_code.co_name == "save_checkpoint" and time.sleep(300))
+"""
+    mine = copy_of("qat.py", tmp_path, ("\nimport common\n", "\nimport common\n" + watch), (UPDATE, hang))
+    flags = (*CHEAP, "--max_steps", 9, "--save_steps", 3, "--ddp_timeout", 5)
+    result = Job(mine, *arguments(llama, text, tmp_path / "out", *flags), ranks=2).wait(200)
+    assert all(result.returncodes) and "another rank hangs" in result.stderr and "--ddp_timeout" in result.stderr
+    assert len(log(tmp_path / "out")) == 3, "the script's own slow work has no such limit"
+
+
+def test_calibration_stores_only_the_weights_that_it_changed(llama, text, tmp_path):
+    mine = copy_of("calibrate.py", tmp_path, ("        common.save(run, model)\n", ""))
+    for algorithm, changed in (("mse", 0), ("gptq", 14)):
+        flags = ("--quant_cfg", "INT4_W", "--calib_algorithm", algorithm, "--calib_size", 2, "--do_eval", "false")
+        run(mine, *arguments(llama, text, tmp_path / algorithm, *flags))
+        assert sum(name.endswith(".weight") for name in tensors(tmp_path / algorithm, "start")) == changed
