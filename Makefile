@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint gpu-check
+.PHONY: demo test test-all lint gpu-check
 
 demo: .venv/installed
 	$(BIN)/python qat.py --quant_cfg INT4_W_INT8_A --output_dir out/demo
@@ -10,7 +10,10 @@ demo: .venv/installed
 
 # Three workers keep two cores busy, since some tests mostly wait.
 test: .venv/installed-dev
-	$(BIN)/pytest -q -n 3 --dist worksteal
+	$(BIN)/pytest -q -n 3 --dist loadfile --no-loadscope-reorder -m "not slow"
+
+test-all: .venv/installed-dev
+	$(BIN)/pytest -q -n 3 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

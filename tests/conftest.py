@@ -11,6 +11,15 @@ os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"  # or every run that compiles start
 
 import tiny  # noqa: E402
 
+LONGEST_FILES = ["counts", "compiling", "resuming", "training", "distillation", "slurm", "benchmarks", "sparsity"]
+LONGEST_FILES += ["export_models", "examples", "picking_up", "reconstruction", "released", "optimizers"]
+
+
+def pytest_collection_modifyitems(items):
+    """The longest first, so that no worker is left alone with one at the end."""
+    turns = {f"test_{name}": turn for turn, name in enumerate(LONGEST_FILES)}
+    items.sort(key=lambda item: turns.get(item.path.stem, len(turns)))
+
 
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):

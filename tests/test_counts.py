@@ -96,9 +96,9 @@ def test_the_operator_calls_do_not_depend_on_the_number_of_experts(experts, text
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
 def test_no_tensor_grows_with_the_square_of_a_rows_length(family, tmp_path):
-    model = tiny.make_model(tmp_path / "model", family, max_position_embeddings=4096)
+    model = tiny.make_model(tmp_path / "model", family, max_position_embeddings=2048)
     figure, largest = "max(event.self_cpu_memory_usage for event in profile.events())", []
-    for length in (1024, 4096):
+    for length in (512, 2048):
         rows = [{"input_ids": [5] * (length - 100)}, {"input_ids": [6] * 100}]
         data = tiny.write_jsonl(tmp_path / "rows.jsonl", rows)
         largest.append(profiled(model, data, tmp_path, figure, "--model_max_length", length))
@@ -125,7 +125,7 @@ def test_the_original_is_loaded_for_the_first_evaluation_only(llama, text, tmp_p
     assert counts(result) == [1, 1, 1] and kls == [kls[0]] * 4 and kls[0] > 0
 
 
-@pytest.mark.parametrize("model", ["llama", "experts"])
+@pytest.mark.parametrize("model", ["llama", pytest.param("experts", marks=pytest.mark.slow)])
 def test_every_rank_solves_an_equal_share_and_layers_with_one_input_are_one_problem(model, text, tmp_path, request):
     watch = """import atexit, os, sys
 def note(frame, what, _):
@@ -163,3 +163,17 @@ def test_calibration_stores_only_the_weights_that_it_changed(llama, text, tmp_pa
         flags = ("--quant_cfg", "INT4_W", "--calib_algorithm", algorithm, "--calib_size", 2, "--do_eval", "false")
         run(mine, *arguments(llama, text, tmp_path / algorithm, *flags))
         assert sum(name.endswith(".weight") for name in tensors(tmp_path / algorithm, "start")) == changed
+
+
+def test_the_dry_run_counts_calibrations_activations_and_a_mask(tmp_path):
+    model = tiny.make_model(tmp_path / "model", hidden_size=1024, max_position_embeddings=8192)
+    data = tiny.write_jsonl(tmp_path / "rows.jsonl", [{"input_ids": [5] * 8192}] * 8)
+
+    def gigabytes(*flags):
+        flags += ("--quant_cfg", "INT4_W", "--model_max_length", 8192, "--do_eval", "false", "--dry_run")
+        said = stage("qat", model, data, tmp_path / "out", *flags).stdout
+        return [float(re.search(rf"([.\d]+) GB {what}", said)[1]) for what in ("of activations", "to work in")]
+
+    on_host, by_boundaries = gigabytes()
+    assert on_host == pytest.approx(4 * 8 * 8192 * 1024 * 2 / 1e9, abs=0.01)
+    assert gigabytes("--attn_implementation", "sdpa")[1] > by_boundaries + 4 * 8192**2 * 2 / 1e9

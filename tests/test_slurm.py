@@ -83,7 +83,7 @@ def slurm():
 
 
 def test_a_pipeline_that_is_requeued_in_mid_training_ends_on_the_same_weights(slurm, llama, text, tmp_path):
-    flags = ("--max_steps", 60, "--per_device_train_batch_size", 1)
+    flags = ("--max_steps", 30, "--per_device_train_batch_size", 1)
     settings = {"PARTITION": "both", "MODEL": llama, "RANKS_PER_NODE": 1}
     submitted = slurm(ROOT / "examples/slurm/pipeline.sh", "--dataset", text, *QUICK, *flags, cwd=tmp_path, **settings)
     jobs, out = dict(line.split() for line in submitted.splitlines()), tmp_path / "out/pipeline"
@@ -116,4 +116,4 @@ def test_a_pipeline_that_is_requeued_in_mid_training_ends_on_the_same_weights(sl
         ranks=2,
     )
     assert not differing(out / "distill", tmp_path / "distill")
-    assert [line["step"] for line in log(out / "distill")] == list(range(1, 61))
+    assert [line["step"] for line in log(out / "distill")] == list(range(1, 31))

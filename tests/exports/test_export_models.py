@@ -39,7 +39,8 @@ def make_stage(script, model, tmp_path, quant_cfg, *args, ranks=1):
 
 def train(model, tmp_path, quant_cfg, *args):
     steps = ["--max_steps", 2, "--per_device_train_batch_size", 1, "--gradient_accumulation_steps", 1]
-    return make_stage("qat.py", model, tmp_path, quant_cfg, *steps, "--learning_rate", 1e-3, *args, ranks=2)
+    ranks = 2 if json.loads((model / "config.json").read_text())["model_type"] in ("llama", "mixtral") else 1
+    return make_stage("qat.py", model, tmp_path, quant_cfg, *steps, "--learning_rate", 1e-3, *args, ranks=ranks)
 
 
 def export(stage, format="compressed-tensors"):

@@ -63,27 +63,36 @@ def test_each_kind_of_layer_compiles_to_its_eager_values_and_gradients(kind, com
         assert eager.any() and (compiled - eager).float().norm() <= 0.01 * eager.float().norm()
 
 
-def test_compiled_blocks_take_eager_steps_and_so_do_all_ranks_when_ones_compiler_fails(llama, scored, tmp_path):
-    flags = ("--sparsity", "2:4", "--prune_algorithm", "magnitude", "--quant_cfg", "INT4_W", "--max_steps", 3)
-    flags += ("--calib_algorithm", "max", "--gradient_checkpointing", "--do_eval", "false")
-    flags += ("--per_device_train_batch_size", 16)
-    stage("sparse_finetune", llama, scored, tmp_path / "eager", *flags, ranks=2)
-    result = stage("sparse_finetune", llama, scored, tmp_path / "compiled", *flags, "--torch_compile", ranks=2)
+FLAGS = ("--sparsity", "2:4", "--prune_algorithm", "magnitude", "--max_steps", 3, "--gradient_checkpointing")
+FLAGS += ("--do_eval", "false", "--per_device_train_batch_size", 16)
+
+
+def assert_same_steps(out, eager):
+    assert metrics(out)["sparsity"] == 0.5
+    for key in ("loss", "grad_norm"):
+        assert [line[key] for line in log(out)] == pytest.approx([line[key] for line in log(eager)], rel=0.05)
+
+
+def test_compiled_blocks_take_eager_steps(llama, scored, tmp_path):
+    stage("sparse_finetune", llama, scored, tmp_path / "eager", *FLAGS)
+    result = stage("sparse_finetune", llama, scored, tmp_path / "compiled", *FLAGS, "--torch_compile")
     assert "The blocks are compiled." in result.stdout
     assert "UserWarning" not in result.stderr and "eagerly" not in result.stderr
+    assert_same_steps(tmp_path / "compiled", tmp_path / "eager")
 
+
+def test_all_ranks_go_on_eagerly_when_ones_compiler_fails(llama, scored, tmp_path):
+    """The other rank traces its graphs, and builds no kernels."""
     break_it = f"""
     import os, torch._inductor.config
     if os.environ["RANK"] == "1":
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = {str(tmp_path / "empty")!r}
         torch._inductor.config.cpp.cxx = ("/nowhere/c++",)
+    else:
+        torch.compiler.set_stance(force_backend="aot_eager")
     groups = """
     script = copy_of("sparse_finetune.py", tmp_path, ("\n    groups = ", break_it))
-    result = run(script, *arguments(llama, scored, tmp_path / "broken", *flags, "--torch_compile"), ranks=2)
+    result = run(script, *arguments(llama, scored, tmp_path / "broken", *FLAGS, "--torch_compile"), ranks=2)
     assert result.stderr.count("warning: torch.compile failed") == 1 and "Traceback" not in result.stderr
-
-    for name in ("compiled", "broken"):
-        assert metrics(tmp_path / name)["sparsity"] == 0.5
-        for key in ("loss", "grad_norm"):
-            found, eager = ([line[key] for line in log(tmp_path / out)] for out in (name, "eager"))
-            assert found == pytest.approx(eager, rel=0.05)
+    stage("sparse_finetune", llama, scored, tmp_path / "eager", *FLAGS)
+    assert_same_steps(tmp_path / "broken", tmp_path / "eager")

@@ -42,8 +42,13 @@ common.launch(lambda: [train(**job) for job in json.loads(sys.argv[1])])
 """
 
 
-@pytest.fixture(scope="module")
-def runs(text, tmp_path_factory):
+@pytest.fixture(params=[[*MOVED, "AdamW", "Rprop"], pytest.param(NAMES, marks=pytest.mark.slow)], ids=["kinds", "all"])
+def chosen(request):
+    return request.param
+
+
+@pytest.fixture
+def runs(chosen, text, tmp_path_factory):
     """Each optimizer's run on two ranks, and that run resumed from its middle on two and on three."""
     folder = tmp_path_factory.mktemp("optimizers")
     model = tiny.make_model(folder / "model", num_hidden_layers=1)
@@ -55,8 +60,8 @@ def runs(text, tmp_path_factory):
         jobs = [keywords(folder / "start", text, folder / f"{name}-{kind}", name=name, **flags) for name in names]
         run(folder / "mine.py", json.dumps(jobs, default=str), ranks=ranks)
 
-    train("whole", 2, NAMES)
-    for kind, ranks, names in (("resumed", 2, NAMES), ("moved", 3, MOVED)):
+    train("whole", 2, chosen)
+    for kind, ranks, names in (("resumed", 2, chosen), ("moved", 3, MOVED)):
         for name in names:
             finished = shutil.ignore_patterns("nanoqat.json", "model.safetensors")
             shutil.copytree(folder / f"{name}-whole", folder / f"{name}-{kind}", ignore=finished)
@@ -64,10 +69,10 @@ def runs(text, tmp_path_factory):
     return folder
 
 
-def test_each_trains_keeps_the_masks_and_resumes_bit_for_bit(runs):
+def test_each_trains_keeps_the_masks_and_resumes_bit_for_bit(runs, chosen):
     assert {"Muon", "Adafactor", "AdamW", "Rprop"} < set(NAMES)
     start = tensors(runs / "start")
-    for name in NAMES:
+    for name in chosen:
         whole = runs / f"{name}-whole"
         assert not differing(whole, runs / f"{name}-resumed"), name
         changed, stored = differing(runs / "start", whole), tensors(whole)

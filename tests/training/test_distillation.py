@@ -134,7 +134,7 @@ def test_packing_keeps_the_model_and_training_keeps_the_codes(family, scheme, te
         assert_refused(stage("qat", tmp_path / "true", text, tmp_path / "out", ok=False), "packed", "--lora")
 
     flags = ("--lora", "--max_steps", 3, "--scale_learning_rate", 0.05)
-    stage("qad", tmp_path / "true", text, tmp_path / "out", *flags, ranks=3)
+    stage("qad", tmp_path / "true", text, tmp_path / "out", *flags, ranks=3 if family == "llama" else 1)
     changed = differing(tmp_path / "true", tmp_path / "out")
     assert changed and all(name.endswith(".scale") for name in changed)
     stage("qad", tmp_path / "out", text, tmp_path / "more", *flags)

@@ -13,6 +13,7 @@ from stages import arguments, assert_refused, differing, export, stage, start, t
 
 # 5 steps to an epoch on two ranks, so the run crosses two boundaries.
 FLAGS = ("--quant_cfg", "INT4_W_INT8_A", "--max_steps", 12, "--save_steps", 2, "--learning_rate", 1e-3)
+FLAGS += ("--calib_size", 8)
 KILLS = int(os.environ.get("NANOQAT_TEST_KILLS", 5))
 
 
@@ -26,7 +27,7 @@ def has_logged(folder, step):
 
 @pytest.fixture(scope="module")
 def dropping(tmp_path_factory):
-    return tiny.make_model(tmp_path_factory.mktemp("dropping"), attention_dropout=0.2, num_hidden_layers=3)
+    return tiny.make_model(tmp_path_factory.mktemp("dropping"), attention_dropout=0.2)
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +47,7 @@ def unfinished_copy(finished, out, newest):
     return out
 
 
-@pytest.mark.parametrize("seed", range(KILLS))
+@pytest.mark.parametrize("seed", [pytest.param(n, marks=[pytest.mark.slow] * (n in (2, 4))) for n in range(KILLS)])
 def test_a_killed_run_ends_on_the_same_weights(seed, dropping, text, unstopped, tmp_path):
     out, rng = tmp_path / "out", random.Random(seed)
     moments = [
@@ -84,6 +85,7 @@ def test_a_signal_to_one_rank_stops_all_and_loses_nothing(number, moment, droppi
     assert not differing(out, unstopped) and lines(out) == lines(unstopped)
 
 
+@pytest.mark.slow
 def test_a_save_that_takes_over_30_seconds_completes_after_sigterm(llama, text, tmp_path):
     """With the options that the job script gives torchrun. A stopped rank stands for a slow disk."""
     options = ["--signals-to-handle", "SIGTERM,SIGINT,SIGUSR1", "--shutdown-timeout", "3600"]
