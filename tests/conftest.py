@@ -1,6 +1,8 @@
 import os
 import random
+import re
 import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -15,10 +17,15 @@ LONGEST_FILES = ["counts", "compiling", "resuming", "training", "distillation", 
 LONGEST_FILES += ["export_models", "examples", "picking_up", "reconstruction", "released", "optimizers"]
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """The longest first, so that no worker is left alone with one at the end."""
     turns = {f"test_{name}": turn for turn, name in enumerate(LONGEST_FILES)}
     items.sort(key=lambda item: turns.get(item.path.stem, len(turns)))
+    slow = re.compile("|".join(Path(__file__).with_name("slow.txt").read_text().splitlines()[1:]))
+    for item in items:
+        if slow.search(item.name):
+            item.add_marker("slow")
 
 
 @pytest.fixture(scope="session")

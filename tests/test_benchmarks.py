@@ -27,7 +27,6 @@ def test_the_scorer_agrees_with_the_stage_whose_export_it_scores(llama, text, sc
     assert original["kl"] == 0 and original["loss"] == pytest.approx(metrics(tmp_path / "out")["original"]["loss"])
 
 
-@pytest.mark.slow
 def test_a_comparison_keeps_finished_runs_and_refuses_other_settings(llama, text, tmp_path):
     def compare(*more):
         flags = ("--folder", tmp_path, "--model", llama, "--dataset", text, "--eval_dataset", text, "--length", 64)

@@ -125,7 +125,7 @@ def test_the_original_is_loaded_for_the_first_evaluation_only(llama, text, tmp_p
     assert counts(result) == [1, 1, 1] and kls == [kls[0]] * 4 and kls[0] > 0
 
 
-@pytest.mark.parametrize("model", ["llama", pytest.param("experts", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("model", ["llama", "experts"])
 def test_every_rank_solves_an_equal_share_and_layers_with_one_input_are_one_problem(model, text, tmp_path, request):
     watch = """import atexit, os, sys
 def note(frame, what, _):

@@ -28,7 +28,7 @@ def test_it_is_a_short_diff_from_qad(example):
     assert 0 < marks.count("+") <= 8 and marks.count("-") <= 3
 
 
-@pytest.mark.parametrize("name", ["muon", "on_policy", pytest.param("symmetric_kl", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["muon", "on_policy", "symmetric_kl"])
 def test_it_learns_in_another_folder_and_otherwise_than_qad(name, llama, chats, tmp_path):
     script = shutil.copy(ROOT / f"examples/qad_{name}.py", tmp_path)
     run(script, *arguments(llama, chats, "mine", *FLAGS, "--max_steps", 12, *OWN_FLAGS.get(name, ())), cwd=tmp_path)

@@ -42,7 +42,7 @@ common.launch(lambda: [train(**job) for job in json.loads(sys.argv[1])])
 """
 
 
-@pytest.fixture(params=[[*MOVED, "AdamW", "Rprop"], pytest.param(NAMES, marks=pytest.mark.slow)], ids=["kinds", "all"])
+@pytest.fixture(params=[[*MOVED, "AdamW", "Rprop"], NAMES], ids=["kinds", "all"])
 def chosen(request):
     return request.param
 

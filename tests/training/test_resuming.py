@@ -47,7 +47,7 @@ def unfinished_copy(finished, out, newest):
     return out
 
 
-@pytest.mark.parametrize("seed", [pytest.param(n, marks=[pytest.mark.slow] * (n in (2, 4))) for n in range(KILLS)])
+@pytest.mark.parametrize("seed", range(KILLS))
 def test_a_killed_run_ends_on_the_same_weights(seed, dropping, text, unstopped, tmp_path):
     out, rng = tmp_path / "out", random.Random(seed)
     moments = [
@@ -85,7 +85,6 @@ def test_a_signal_to_one_rank_stops_all_and_loses_nothing(number, moment, droppi
     assert not differing(out, unstopped) and lines(out) == lines(unstopped)
 
 
-@pytest.mark.slow
 def test_a_save_that_takes_over_30_seconds_completes_after_sigterm(llama, text, tmp_path):
     """With the options that the job script gives torchrun. A stopped rank stands for a slow disk."""
     options = ["--signals-to-handle", "SIGTERM,SIGINT,SIGUSR1", "--shutdown-timeout", "3600"]

@@ -85,7 +85,7 @@ def test_a_quantized_stage_can_be_pruned_on_its_scales(llama, text, tmp_path):
     assert all(not served[name][~mask].any() for name, mask in masks_of(tmp_path / "both").items())
 
 
-@pytest.mark.parametrize("lora", [pytest.param(False, marks=pytest.mark.slow), True])
+@pytest.mark.parametrize("lora", [False, True])
 def test_gradual_pruning_follows_its_schedule_on_any_ranks_and_resumes(lora, llama, text, tmp_path):
     flags = (
         "--sparsity",

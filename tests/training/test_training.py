@@ -32,7 +32,6 @@ def test_the_main_job_under_torchrun_with_nothing_but_a_model(llama, tmp_path):
     assert served(torch.tensor([[5, 6, 7]])).logits.isfinite().all()
 
 
-@pytest.mark.slow
 def test_compiled_and_eager_give_the_same_codes_and_no_compiler_means_eager(llama, text, tmp_path):
     flags = ("--quant_cfg", "INT4_W_INT8_A", "--do_eval", "false", "--torch_compile")
     stage("calibrate", llama, text, tmp_path / "compiled", *flags)
