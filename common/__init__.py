@@ -1,6 +1,5 @@
 """What the scripts use. These names are a promise: programs that use them keep working in later releases."""
 
-import os
 import sys
 from collections.abc import Callable
 from importlib import import_module
@@ -12,9 +11,6 @@ from .system.errors import UserError
 
 if TYPE_CHECKING:
     from ._with_torch import *  # noqa: F403
-
-# Huge pages fault far less often. torch reads this when it makes its first tensor, which importing transformers does.
-os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 __all__ = [
     *("parse_flags", "flag", "UserError", "launch", "on_main", "say", "warn"),

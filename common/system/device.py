@@ -76,16 +76,11 @@ def peak_bytes() -> int:
 
 
 def reuse_freed_memory() -> None:
-    """glibc hands large blocks back to the kernel at once, and a step then spends its time on page faults.
-
-    Huge pages fault cheaply, though, and torch aligns its blocks from 2 MiB on to them, which riddles a heap with gaps.
-    """
-    setting = Path("/sys/kernel/mm/transparent_hugepage/enabled")
-    is_offered = setting.exists() and "[never]" not in setting.read_text()
+    """glibc hands large blocks back to the kernel at once, and a step then spends its time on page faults."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         trim_threshold, mmap_threshold = -1, -3
-        mallopt(trim_threshold, 256 << 20)
-        mallopt(mmap_threshold, (2 if is_offered and os.environ.get("THP_MEM_ALLOC_ENABLE") == "1" else 32) << 20)
+        mallopt(trim_threshold, 2**31 - 1)  # each is the most that it takes
+        mallopt(mmap_threshold, 32 << 20)
 
 
 def is_widened(tensor: Tensor) -> bool:
