@@ -30,7 +30,7 @@ def repeat(stored, name, scripts, out):
 def assert_ends_as_released(stored, name, out):
     """Other hardware rounds otherwise. That shows most in bfloat16, and where a new run chooses its codes and zeros."""
     is_close = "--bf16 false" in RUNS[name][2] and out.name == name
-    released, tolerance = stored / "finished" / name, 5e-3 if is_close else 6e-2
+    released, tolerance = stored / "finished" / name, 1e-3 if is_close else 5e-2
     ours, theirs = ([line["loss"] for line in log(folder)] for folder in (out, released))
     assert ours == pytest.approx(theirs, rel=tolerance)
     assert metrics(out)["final"] == pytest.approx(metrics(released)["final"], rel=tolerance)
