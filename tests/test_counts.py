@@ -66,9 +66,7 @@ def test_nothing_is_compiled_after_the_second_step(script, llama, experts, tmp_p
     data = tiny.write_jsonl(tmp_path / "rows.jsonl", rows)
     setup = "torch.compiler.set_stance(force_backend='aot_eager'); found = torch._dynamo.utils.counters"
     mine = counting(script, tmp_path, setup, 'found["stats"]["unique_graphs"] + 1000 * len(found["graph_break"])')
-    in_order = (
-        f"        step.replace_documents(lambda _: [run.data.train[i % {len(rows)}] for i in STEPS[step.number]])\n"
-    )
+    in_order = "        step.replace_documents(lambda _: [run.data.train[i] for i in STEPS[step.number]])\n"
     steps = "STEPS = [[], [0, 1], [2, 3], [4], [5, 6, 7, 8, 9], [10, 11], [12, 4, 5]]\n\n\ndef train("
     mine.write_text(mine.read_text().replace(LOOP, in_order + LOOP).replace("def train(", steps))
     model, more = (llama, ()) if script == "qat.py" else (experts, ("--gradient_checkpointing",))
@@ -127,7 +125,7 @@ def test_the_original_is_loaded_for_the_first_evaluation_only(llama, text, tmp_p
 
 @pytest.mark.parametrize("model", ["llama", "experts"])
 def test_every_rank_solves_an_equal_share_and_layers_with_one_input_are_one_problem(model, text, tmp_path, request):
-    watch = """import atexit, os, sys
+    watch = """import os, sys
 def note(frame, what, _):
     if (frame.f_code.co_name, what) == ("solve", "call"):
         print("solves", [int(os.getenv("RANK", 0)), frame.f_locals["weight"].numel()], flush=True)

@@ -52,11 +52,11 @@ def _run_attention(attention: Any, query: Tensor, key: Tensor, value: Tensor, ma
     if more.get("position_bias") is not None or isinstance(mask, Tensor) or not attention.is_causal:
         raise NotImplementedError("This attention needs a mask.")  # the start-up probe then gives it one
     scale, cap, sinks = more.get("scaling") or query.shape[-1] ** -0.5, more.get("softcap"), more.get("s_aux")
-    mask = None if mask and mask >= documents.longest else mask
+    window = mask if mask and mask < documents.longest else None  # see `without_masks`
     query, key, value = (tensor.transpose(1, 2).squeeze(0) for tensor in (query, key, value))  # [tokens, heads, width]
-    output = attend_by_kernel(query, key, value, documents, scale, mask) if cap is None and sinks is None else None
+    output = attend_by_kernel(query, key, value, documents, scale, window) if cap is None and sinks is None else None
     if output is None:
-        output = attend_in_pieces(query, key, value, sinks, documents.on_host, scale, mask, cap)
+        output = attend_in_pieces(query, key, value, sinks, documents.on_host, scale, window, cap)
     return output[None], None
 
 
@@ -95,7 +95,7 @@ def _pieces(query: Tensor, key: Tensor, sinks: Any, bounds: Tensor, window: Any,
             count, reach = min(size, end - start), start + 1 - window if window else -size
             rows, keys = slice(start, start + count), slice(max(begin, reach), start + count)
             scores = query[:, rows].flatten(1, 2) @ key[:, keys].mT
-            raw = scores.div_(cap).tanh_() if cap else None
+            capped = scores.div_(cap).tanh_() if cap else None
             scores = (scores * cap if cap else scores).unflatten(1, (count, -1))
             scores[..., -count:] += future[:count, :, :count]
             if (edge := reach + count - keys.start) > 0:
@@ -103,7 +103,7 @@ def _pieces(query: Tensor, key: Tensor, sinks: Any, bounds: Tensor, window: Any,
             weights = scores.softmax(-1)
             if sinks is not None:
                 weights *= (scores.logsumexp(-1) - sinks.view(len(query), 1, -1)).sigmoid()[..., None]
-            yield rows, keys, raw, weights.flatten(1, 2)
+            yield rows, keys, capped, weights.flatten(1, 2)
 
 
 @torch.library.custom_op("nanoqat::attend_in_pieces", mutates_args=())

@@ -72,7 +72,7 @@ class Output:
 
 
 class LanguageModel(nn.Module):
-    def __init__(self, model: Any, layers: dict[str, Projection], plan: Plan, longest: int = 0) -> None:
+    def __init__(self, model: Any, layers: dict[str, Projection], plan: Plan, longest: int) -> None:
         super().__init__()
         self.model, self.layers, self.plan = model, layers, plan
         self.is_frozen = not any(parameter.requires_grad for parameter in model.parameters())
@@ -169,7 +169,7 @@ class LanguageModel(nn.Module):
                 positions[index, start:] = np.arange(length - start)
             real[index, :end] = True
         if self.by_boundaries:
-            positions[0, end:] = np.arange(length - end) % max(self.longest, 1)  # no longer than the model takes
+            positions[0, end:] = np.arange(length - end) % self.longest  # no longer than the model takes
         return ids, positions, np.flatnonzero(real)
 
     def _boundaries(self, positions: np.ndarray) -> Boundaries:

@@ -24,6 +24,7 @@ _OPTIONS: dict[str, Any] = {
     "eager_numerics.division_rounding": True,
     "compile_threads": 1,  # a pool of workers on every rank would cost more memory than these kernels save time
 }
+_VARYING_DIMENSIONS = {1: (0,), 4: (0, 2, 3)}  # of a block's other inputs: the documents' bounds, and a mask
 _enabled = False
 _failure: str | None = None
 _blocks: list[nn.Module] = []
@@ -79,7 +80,7 @@ def _call_block(compiled: Callable, block: nn.Module, *arguments: Any, **keyword
     tensors = [leaf for leaf in tree_leaves((arguments, keywords)) if isinstance(leaf, Tensor)]
     for tensor in tensors:
         is_per_token = tensor.shape[:2] == tensors[0].shape[:2]
-        for dimension in (0, 1) if is_per_token else (0, 2, 3) if tensor.ndim == 4 else range(tensor.ndim == 1):
+        for dimension in (0, 1) if is_per_token else _VARYING_DIMENSIONS.get(tensor.ndim, ()):
             torch._dynamo.maybe_mark_dynamic(tensor, dimension)
     return _call(compiled, block, *arguments, **keywords)
 
