@@ -78,9 +78,9 @@ def peak_bytes() -> int:
 def reuse_freed_memory() -> None:
     """glibc hands large blocks back to the kernel at once, and a step then spends its time on page faults."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        trim_threshold, mmap_threshold = -1, -3
-        mallopt(trim_threshold, 2**31 - 1)  # each is the most that it takes
-        mallopt(mmap_threshold, 32 << 20)
+        trim_threshold, most_mappings = -1, -4
+        mallopt(trim_threshold, 2**31 - 1)  # the most that it takes
+        mallopt(most_mappings, 0)
 
 
 def is_widened(tensor: Tensor) -> bool:
