@@ -14,10 +14,10 @@ from ..quant.formats import Spec
 from ..quant.plan import Plan, Reader
 from ..system.device import device
 from ..system.errors import UserError
-from ..system.ranks import is_main, on_main, progress_bar, say, together
+from ..system.ranks import is_main, on_main, progress_bar, together
 from .layers import Calibration, compress_groups, input_scale
 from .reconstruction import Reconstruction
-from .smoothing import smooth
+from .smoothing import awq_factors, outlier_factors, smooth, smoothquant_factors
 from .sweep import Group, InputStatistics, Sweep, group_by_input, materialize, observe
 
 
@@ -25,6 +25,7 @@ class Findings(NamedTuple):
     same_input: list[list[str]]
     never_called: list[str]  # a model may use a layer's weight directly, and training would not see its quantizer
     output_errors: dict[str, float]
+    not_smoothed: Sequence[str] = ()
 
 
 @torch.no_grad()
@@ -47,7 +48,6 @@ def calibrate_blocks(
     def attention_in(part: dict[str, Tensor]) -> dict[str, Spec]:
         return {name: spec for name, spec in plan.kv.items() if how.algorithm and f"{name}.kv_scales" in part}
 
-    not_smoothed: set[str] = set()
     with progress_bar("calibrating", len(sweep.blocks)) as progress:
         for index, block in enumerate(sweep.blocks):
             prefix = f"{sweep.stack}.{index}."
@@ -55,22 +55,19 @@ def calibrate_blocks(
             own = {name: layer for name, layer in layers.items() if name.startswith(prefix)}
             materialize(part, read)
             groups = [{name: own[name] for name in names} for names in on_main(partial(group_by_input, sweep, own))]
-            if how.smoothing_strength is not None or how.algorithm == "awq":
-                not_smoothed.update(name.removeprefix(prefix) for name in smooth(sweep, groups, how.smoothing_strength))
+            left = _smooth_as_asked(sweep, how, groups)
             if index < len(finished):
                 if how.algorithm == "reconstruct":  # later blocks still need the original's outputs
                     observe(sweep, [], False, list(attention_in(part)), sweep.advance_originals)
                 materialize(part, finished[index])
             else:
-                yield index, part, _compress(sweep, plan, how, groups, attention_in(part))
+                yield index, part, _compress(sweep, plan, how, groups, attention_in(part), left)
             _set_quantizing(own, how.is_sequential)
             together(sweep.advance)
             progress.update()
 
     groups = [{name: layer} for name, layer in layers.items() if f"{name}.weight" in outside]
-    yield None, outside, _compress(sweep, plan, how, groups, {})
-    if not_smoothed:
-        say(f"Not smoothed, since no earlier layer can take the factors: {', '.join(sorted(not_smoothed))}.")
+    yield None, outside, _compress(sweep, plan, how, groups, {}, [])
 
 
 def with_findings(plan: Plan, findings: Findings) -> Plan:
@@ -86,13 +83,25 @@ def _set_quantizing(layers: Group, quantizing: bool) -> None:
         layer.quantizing = quantizing
 
 
-def _compress(sweep: Sweep, plan: Plan, how: Calibration, groups: list[Group], kv: dict[str, Spec]) -> Findings:
+def _smooth_as_asked(sweep: Sweep, how: Calibration, groups: list[Group]) -> list[str]:
+    if (strength := how.smoothing_strength) is None and how.algorithm != "awq":
+        return []
+    choose = awq_factors if strength is None else partial(smoothquant_factors, strength)
+    return smooth(sweep, groups, observe(sweep, groups, strength is None, attention=[])[0], choose)
+
+
+def _compress(
+    sweep: Sweep, plan: Plan, how: Calibration, groups: list[Group], kv: dict[str, Spec], not_smoothed: list[str]
+) -> Findings:
     """Leaves the layers quantizing."""
     changed = [group for group in groups if any(map(plan.changes, group))]
     stages: Iterable[tuple[list[Group], list[InputStatistics]]]
     if how.algorithm == "reconstruct" and sweep.index < len(sweep.blocks):
         fit = Reconstruction(sweep, groups, how.opening_tokens)
-        largest_kv, stages = fit.run_original(list(kv)), fit.stages(changed)
+        statistics, largest_kv = fit.run_original(changed, list(kv))
+        if how.smooths_outliers:  # which leaves the targets as they are, and makes no key or value larger
+            not_smoothed = smooth(sweep, changed, statistics, outlier_factors)
+        stages = fit.stages(changed)
     else:
         with_hessian = how.solves_codes or how.prune_algorithm == "sparsegpt"
         statistics, largest_kv = observe(sweep, changed, with_hessian, list(kv))
@@ -101,7 +110,7 @@ def _compress(sweep: Sweep, plan: Plan, how: Calibration, groups: list[Group], k
         scales = sweep.model.get_submodule(name).kv_scales
         scales.copy_(input_scale(largest, spec, scales.dtype))
 
-    findings = Findings([list(group) for group in groups if len(group) > 1], [], {})
+    findings = Findings([list(group) for group in groups if len(group) > 1], [], {}, not_smoothed)
     for stage, statistics in stages:
         findings.output_errors.update(_solve(sweep, plan, how, stage, statistics))
         unseen = [group for group, seen in zip(stage, statistics, strict=True) if not seen.count.any()]

@@ -14,7 +14,16 @@ from ..model.projection import Projection
 from ..quant.formats import Sparsity, Spec, divide, global_scale_for, round_scale
 from ..quant.plan import Plan
 from ..quant.quantizers import per_weight
-from ..quant.solvers import Factor, choose_mask, error_weights, factorize, find_scales, solve, without_outliers
+from ..quant.solvers import (
+    Factor,
+    choose_mask,
+    error_weights,
+    factorize,
+    find_scales,
+    find_signed_scales,
+    solve,
+    without_outliers,
+)
 from ..system.ranks import rank, together, world_size
 from .sweep import Group, InputStatistics
 
@@ -34,6 +43,12 @@ class Calibration:
     @property
     def solves_codes(self) -> bool:
         return self.algorithm in SOLVERS
+
+    @property
+    def smooths_outliers(self) -> bool:
+        """Smoothing resizes rows and columns. That misleads pruning which compares rows, or ignores the inputs."""
+        ranks_alike = not self.sparsity or bool(self.sparsity.run and self.prune_algorithm != "magnitude")
+        return self.algorithm == "reconstruct" and self.smoothing_strength is None and ranks_alike
 
     @property
     def is_sequential(self) -> bool:
@@ -114,7 +129,7 @@ def compress_layers(group: Group, seen: InputStatistics, how: Calibration, part:
             importance = seen.importance()
         for spec in dict.fromkeys(layer.spec for layer in layers.values() if layer.spec):
             top = torch.stack([tops[name] for name, layer in group.items() if layer.spec == spec]).amax(0)
-            _set_scales([layer for layer in layers.values() if layer.spec == spec], spec, importance, top)
+            _set_scales([layer for layer in layers.values() if layer.spec == spec], spec, importance, top, how)
         for layer in layers.values():
             if layer.input_spec and layer.input_scale is not None:
                 layer.input_scale.copy_(input_scale(largest_input, layer.input_spec, layer.dtype))
@@ -141,11 +156,16 @@ def input_scale(largest: Tensor, spec: Spec, dtype: torch.dtype) -> Tensor:
     return round_scale(divide(largest, spec.grid.highest), spec, dtype)
 
 
-def _set_scales(layers: list[Projection], spec: Spec, importance: Tensor | None, largest: Tensor) -> None:
+def _set_scales(layers: list[Projection], spec: Spec, importance: Any, largest: Tensor, how: Calibration) -> None:
     """Engines fuse these layers into one matrix, so what is one scale per tensor is found for them together."""
     shared = spec.per == "tensor" and find_scales(torch.cat([layer.weight for layer in layers], -2), spec, importance)
+    has_sign = how.algorithm == "reconstruct" and spec.is_integer and spec.symmetric and spec.scales_within_rows
     for layer in layers:
-        for key, value in (shared or find_scales(layer.weight, spec, importance, largest))._asdict().items():
+        if has_sign and not layer.input_spec:  # some kernels for quantized inputs misread a negative scale
+            found = find_signed_scales(layer.weight, spec, importance)
+        else:
+            found = shared or find_scales(layer.weight, spec, importance, largest)
+        for key, value in found._asdict().items():
             if value is not None:
                 getattr(layer, key).copy_(value)
 

@@ -38,15 +38,15 @@ class Reconstruction:
         self.gains = on_main(partial(gains_to_the_stream, sweep, self.layers))
         self.targets: dict[str, dict[int, Tensor]] = {name: {} for name in self.gains if self.layers[name].spec}
 
-    def run_original(self, attention: list[str]) -> Tensor:
-        """Records the targets, before any layer changes. Returns the largest keys and values of these modules."""
+    def run_original(self, groups: list[Group], attention: list[str]) -> tuple[list[InputStatistics], Tensor]:
+        """Records the targets, before any layer changes, and observes meanwhile."""
 
         def record(name: str, _x: Tensor, reached: Tensor) -> None:
             if name in self.targets:
                 self.targets[name][self.sweep.running] = reached.to("cpu", self.layers[name].dtype)
 
         with self._following_the_stream(record):
-            return observe(self.sweep, [], False, attention, self.sweep.advance_originals)[1]
+            return observe(self.sweep, groups, False, attention, self.sweep.advance_originals)
 
     def stages(self, groups: list[Group]) -> Iterator[tuple[list[Group], list[InputStatistics]]]:
         """A few groups at a time, corrected and ready to be rounded. The next stage must find that done."""

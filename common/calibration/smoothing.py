@@ -1,12 +1,13 @@
-"""SmoothQuant (Xiao et al.) and AWQ (Lin et al.): divide a layer's input by factors, and multiply its columns by them.
+"""Smoothing: divide a layer's input by factors, and multiply its columns by them.
 
 The division is folded into whatever produces that input, so the export needs nothing extra. That producer is found
 by trying, not from a table of architectures: a fold is right if it leaves every output of the block as it was.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import NamedTuple
+from itertools import takewhile
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +17,11 @@ from ..quant.quantizers import quantize_weight
 from ..quant.solvers import find_scales
 from ..system.device import device
 from ..system.ranks import on_main
-from .sweep import Group, InputStatistics, Sweep, observe
+from .sweep import Group, InputStatistics, Sweep
+
+Factors = Callable[[list[Projection], InputStatistics], Tensor]
+# How many times the median an input's largest value may be, by its bits. Coarser inputs hand more over to the weights.
+_TOLERATED = {None: 6.0, 8: 2.0, 4: 0.5}
 
 
 class Producer(NamedTuple):
@@ -24,30 +29,43 @@ class Producer(NamedTuple):
     offset: float = 0.0  # Gemma's norms multiply by 1 + weight
 
 
-def smooth(sweep: Sweep, groups: list[Group], strength: float | None) -> list[str]:
-    """By SmoothQuant, or without a `strength` by AWQ. Returns the layers whose input has no producer to fold into."""
-    groups = [group for group in groups if any(layer.spec or layer.input_spec for layer in group.values())]
-    statistics, _ = observe(sweep, groups, strength is None, attention=[])
+def smooth(sweep: Sweep, groups: list[Group], statistics: list[InputStatistics], choose: Factors) -> list[str]:
+    """Returns the layers that wanted factors, and whose input has no producer to fold them into."""
+    block, left = sweep.blocks[sweep.index], list[str]()
 
-    def choose(layers: list[Projection], seen: InputStatistics) -> tuple[Producer, Tensor] | None:
-        if not (producer := find_producer(sweep, layers)):
-            return None
-        if strength is None:
-            return producer, awq_factors(layers, seen).cpu()
-        columns = torch.stack([layer.weight.abs().amax(-2) for layer in layers]).amax(0).float()
-        return producer, _centred(seen.largest**strength / columns ** (1 - strength)).cpu()
+    def plan(layers: list[Projection], seen: InputStatistics) -> tuple[Producer | None, Tensor] | None:
+        factors = choose(layers, seen)
+        return None if (factors == 1).all() else (find_producer(sweep, layers), factors.cpu())
 
-    left: list[str] = []
     for group, seen in zip(groups, statistics, strict=True):
-        if chosen := on_main(partial(choose, list(group.values()), seen)):
-            fold(sweep.blocks[sweep.index], chosen[0], list(group.values()), chosen[1].to(device()))
-        else:
-            left += group
+        layers = list(group.values())
+        if any(layer.spec or layer.input_spec for layer in layers) and (found := on_main(partial(plan, layers, seen))):
+            if found[0]:
+                fold(block, found[0], layers, found[1].to(device()))
+            else:
+                left += group
     return left
 
 
+def outlier_factors(layers: list[Projection], seen: InputStatistics) -> Tensor:
+    """The weights take half of an outlier's excess, in logarithms. Other columns stay alike, which suits their scales.
+
+    Even unquantized inputs gain: an attention sink's huge ones magnify their columns' rounding errors.
+    """
+    bits = min((layer.input_spec.grid.bits for layer in layers if layer.input_spec), default=None)
+    median = seen.largest.sort(-1).values[..., seen.largest.shape[-1] // 2, None]
+    excess = seen.largest / (median * _TOLERATED[bits and (8 if bits > 4 else 4)])
+    return excess.nan_to_num(1, 1).clamp(1, 2**14).sqrt()
+
+
+def smoothquant_factors(strength: float, layers: list[Projection], seen: InputStatistics) -> Tensor:
+    """Xiao et al."""
+    columns = torch.stack([layer.weight.abs().amax(-2) for layer in layers]).amax(0).float()
+    return _centred(seen.largest**strength / columns ** (1 - strength))
+
+
 def awq_factors(layers: list[Projection], seen: InputStatistics) -> Tensor:
-    """The power of the inputs' mean magnitudes that leaves the least error in the outputs after rounding."""
+    """Lin et al.: the power of the inputs' mean magnitudes that leaves the least error in the rounded outputs."""
     assert seen.hessian is not None
     best, least = torch.ones_like(seen.magnitudes), torch.full_like(seen.count, torch.inf)
     for power in torch.arange(0, 1, 0.1).tolist():
@@ -90,7 +108,7 @@ def find_producer(sweep: Sweep, layers: list[Projection]) -> Producer | None:
     *experts, _, width = layers[0].shape
     trial = 2.0 ** (torch.arange(width, device=layers[0].weight.device) % 3 - 1).expand(*experts, width)
     before = _all_outputs(sweep)
-    for producer in _candidates(block, layers):
+    for producer in _candidates(block, layers, list(before)):
         source = block.get_submodule(producer.name)
         touched = [p for module in (source, *layers) for p in module.parameters(recurse=False)]
         saved = [parameter.clone() for parameter in touched]
@@ -98,25 +116,28 @@ def find_producer(sweep: Sweep, layers: list[Projection]) -> Producer | None:
         after = _all_outputs(sweep)
         for parameter, value in zip(touched, saved, strict=True):
             parameter.copy_(value)
-        pairs = [(after.get(module, was[:0]), was) for module, was in before.items() if module is not source]
+        # Every matrix product too, since the residual stream can hide a wrong one.
+        compared = [each for each in before if each is block or (each is not source and each.weight.ndim != 1)]
+        pairs = [(after.get(module, before[module][:0]), before[module]) for module in compared]
         if all(now.shape == was.shape and (now - was).norm() <= 0.03 * was.norm() for now, was in pairs):
             return producer
     return None
 
 
-def _candidates(block: nn.Module, layers: list[Projection]) -> Iterator[Producer]:
+def _candidates(block: nn.Module, layers: list[Projection], called: list[Any]) -> Iterator[Producer]:
+    """The latest first, since each costs a pass."""
     *experts, _, width = layers[0].shape
-    for name, module in block.named_modules():
-        weight = getattr(module, "weight", None)
+    names = {module: name for name, module in block.named_modules()}
+    for module in reversed(list(takewhile(lambda each: each not in layers, called))):
         if isinstance(module, Projection):
-            if module not in layers and list(module.shape[:-2]) == experts and module.shape[-2] >= width:
-                yield Producer(name)
-        elif isinstance(weight, Tensor) and weight.shape == (width,) and not experts:
-            yield from (Producer(name, 0.0), Producer(name, 1.0))
+            if list(module.shape[:-2]) == experts and module.shape[-2] >= width:
+                yield Producer(names[module])
+        elif module is not block and module.weight.shape == (width,) and not experts:
+            yield from (Producer(names[module], 0.0), Producer(names[module], 1.0))
 
 
-def _all_outputs(sweep: Sweep) -> dict[nn.Module, Tensor]:
-    """Of the block, and of every matrix product in it, since the residual stream can hide a wrong one."""
+def _all_outputs(sweep: Sweep) -> dict[Any, Tensor]:
+    """Of every module that has a weight, in the order of their calls, and of the block."""
     block = sweep.blocks[sweep.index]
-    products = [module for module in block.modules() if getattr(getattr(module, "weight", None), "ndim", 0) > 1]
-    return {key: calls[-1][1].float() for key, calls in sweep.calls({m: m for m in (block, *products)}).items()}
+    weighted = [module for module in block.modules() if isinstance(getattr(module, "weight", None), Tensor)]
+    return {key: calls[-1][1].float() for key, calls in sweep.calls({m: m for m in (block, *weighted)}).items()}

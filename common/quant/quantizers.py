@@ -73,8 +73,8 @@ def learned_scale(scale: Tensor, log_factor: Tensor | None, spec: Spec, global_s
         return scale.float()
     # Devices disagree on the last bit of exp. In float64 that bit is far below the rounding that follows.
     exact = (scale.double() * log_factor.double().exp()).float()
-    rounded = round_scale(exact.detach(), spec, scale.dtype, None if global_scale is None else global_scale.float())
-    return rounded + (exact - exact.detach())
+    size = round_scale(exact.detach().abs(), spec, scale.dtype, None if global_scale is None else global_scale.float())
+    return size.copysign(exact.detach()) + (exact - exact.detach())
 
 
 def _values(runs: Tensor, scale: Tensor, zero_point: Tensor | None, grid: Format) -> Tensor:

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .formats import BLOCK, Sparsity, Spec, divide, global_scale_for, power_of_two_above, round_scale, round_to_grid
-from .quantizers import quantize_weight
+from .quantizers import per_weight, quantize_weight
 
 _CANDIDATES = 24
 _COLUMNS_PER_UPDATE = 128
@@ -67,6 +67,13 @@ def find_scales(weight: Tensor, spec: Spec, importance: Tensor | None, largest: 
                 kept.copy_(torch.where(error < least, new, kept))
         least = torch.minimum(error, least)
     return best
+
+
+def find_signed_scales(weight: Tensor, spec: Spec, importance: Tensor | None) -> Scales:
+    """For symmetric integers, which have one more code below zero. Its scale's sign gives that to a group's largest."""
+    signs = torch.where(_per_scale(weight, spec, torch.amax) > -_per_scale(weight, spec, torch.amin), -1.0, 1.0)
+    mirrored = weight * per_weight(signs, spec, weight.shape).to(weight.dtype)
+    return Scales(find_scales(mirrored, spec, importance).scale * signs, None)
 
 
 def _ratios(spec: Spec) -> list[float]:

@@ -98,6 +98,26 @@ def test_a_later_block_makes_up_for_an_earlier_one(much_text, tmp_path):
     assert metrics(tmp_path / "reconstruct")["final"]["kl"] < 0.85 * metrics(tmp_path / "gptq")["final"]["kl"]
 
 
+@pytest.mark.parametrize(("scheme", "is_signed", "share"), [("INT4_W", True, 0.8), ("INT8_W_INT8_A", False, 0.1)])
+def test_outliers_cost_less_and_only_weights_alone_get_negative_scales(scheme, is_signed, share, much_text, tmp_path):
+    """These outliers leave the model's function as it was."""
+    file = tiny.make_model(tmp_path / "model") / "model.safetensors"
+    stored = load_file(file)
+    for block in ("model.layers.0", "model.layers.1"):
+        stored[f"{block}.input_layernorm.weight"][5] *= 64
+        stored[f"{block}.mlp.up_proj.weight"][5] *= 256
+        stored[f"{block}.mlp.down_proj.weight"][:, 5] /= 256
+        for letter in "qkv":
+            stored[f"{block}.self_attn.{letter}_proj.weight"][:, 5] /= 64
+    save_file(stored, file, {"format": "pt"})
+    flags = ("--quant_cfg", scheme, "--calib_size", 64, "--eval_size", 24, "--calib_algorithm")
+    for name in ("gptq", "reconstruct"):
+        stage("calibrate", file.parent, much_text, tmp_path / name, *flags, name)
+        scales = [scale for key, scale in tensors(tmp_path / name).items() if key.endswith(".scale")]
+        assert {bool((scale < 0).any()) for scale in scales} == {is_signed and name == "reconstruct"}
+    assert metrics(tmp_path / "reconstruct")["final"]["kl"] < share * metrics(tmp_path / "gptq")["final"]["kl"]
+
+
 def test_a_single_short_row_does_no_harm(llama, much_text, tmp_path):
     flags = ("--quant_cfg", "INT4_W", "--calib_size", 1, "--eval_size", 24)
     for name in ("gptq", "reconstruct"):

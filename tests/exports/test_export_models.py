@@ -32,7 +32,17 @@ def make_stage(script, model, tmp_path, quant_cfg, *args, ranks=1):
         (tmp_path / "rules.json").write_text(json.dumps(quant_cfg))
         quant_cfg = tmp_path / "rules.json"
     data = ["--dataset", rows, "--eval_dataset", rows, "--model_max_length", 48, "--calib_size", 4]
-    rest = ["--quant_cfg", quant_cfg, "--calib_algorithm", "max", "--torch_compile", "false", *args]
+    rest = [
+        "--quant_cfg",
+        quant_cfg,
+        "--calib_algorithm",
+        "max",
+        "--eval_answers",
+        0,
+        "--torch_compile",
+        "false",
+        *args,
+    ]
     run(script, "--model_name_or_path", model, "--output_dir", tmp_path / "stage", *data, *rest, ranks=ranks)
     return tmp_path / "stage"
 
@@ -93,6 +103,13 @@ def assert_is_the_trained_model(folder, stage, rounds_inputs=False):
     model, loss = load(folder)
     assert_holds_the_trained_weights(model, stage)
     assert loss == pytest.approx(final_loss(stage), rel=3e-3 if rounds_inputs else 3e-4)
+
+
+def test_negative_scales_load_as_trained(llama, tmp_path):
+    stage = train(llama, tmp_path, "INT4_W", "--calib_algorithm", "reconstruct")
+    folder = export(stage)[0]
+    assert (load_file(folder / "model.safetensors")["model.layers.0.mlp.up_proj.weight_scale"] < 0).any()
+    assert_is_the_trained_model(folder, stage)
 
 
 @pytest.mark.parametrize(

@@ -73,7 +73,7 @@ def log_probabilities_in_llama_cpp(model, tmp_path):
         ("llama", {"rope_parameters": LLAMA3_ROPE, "attention_bias": True, "mlp_bias": True}, "INT4_W_INT8_A", "Q4_0"),
         ("mistral", {"sliding_window": None, "head_dim": 32}, "INT8_W", "Q8_0"),
         ("qwen2", {"rope_parameters": YARN}, "MXFP4_W", "MXFP4"),
-        ("qwen3", {}, "INT4_W", "Q4_0"),
+        ("qwen3", {}, "INT4_W --calib_algorithm reconstruct", "Q4_0"),
         ("gemma2", {"attn_logit_softcapping": 1.0}, "INT4_W", "Q4_0"),
         ("gemma3_text", {"rope_parameters": GEMMA3_ROPE}, "INT8_W", "Q8_0"),
         ("mixtral", {}, "INT8_W", "Q8_0"),
@@ -82,7 +82,7 @@ def log_probabilities_in_llama_cpp(model, tmp_path):
 )
 def test_llama_cpp_predicts_as_the_stage_does(family, settings, quant_cfg, block_type, text, tmp_path):
     original = make_model(tmp_path / "model", family, **settings)
-    stage = calibrate(original, text, tmp_path / "stage", "--quant_cfg", quant_cfg)
+    stage = calibrate(original, text, tmp_path / "stage", "--quant_cfg", *quant_cfg.split())
     said = export(stage, tmp_path / "gguf")
     export(stage, tmp_path / "plain", "bf16")
     path = tmp_path / "gguf/model.gguf"

@@ -6,8 +6,16 @@ from problems import SPECS, output_error, problem
 
 from common.quant import solvers
 from common.quant.formats import Sparsity, Spec
-from common.quant.quantizers import per_weight, quantize_weight
-from common.quant.solvers import Scales, choose_mask, factorize, find_scales, partial_mask, without_outliers
+from common.quant.quantizers import learned_scale, per_weight, quantize_weight
+from common.quant.solvers import (
+    Scales,
+    choose_mask,
+    factorize,
+    find_scales,
+    find_signed_scales,
+    partial_mask,
+    without_outliers,
+)
 from common.schemes.presets import parse_sparsity
 
 
@@ -93,3 +101,16 @@ def test_one_huge_input_does_not_damp_away_the_others():
         errors.append(output_error(weight[:, 1:], quantize_weight(master, spec, scale)[:, 1:], hessian[1:, 1:]))
     assert errors[1] < 0.7 * errors[0]
     assert without_outliers(torch.zeros(2, 4, 4), 0.01).flatten().tolist() == pytest.approx([0.01, 0.01])
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("spec", [Spec(f"INT{bits}", "group", 16) for bits in (2, 3, 4)], ids=str)
+def test_signed_scales_round_better_and_keep_their_signs_when_learned(spec, seed):
+    weight = problem(seed)[0]
+    scales = [find(weight, spec, torch.ones(weight.shape[-1])).scale for find in (find_scales, find_signed_scales)]
+    positive, signed = ((quantize_weight(weight.float(), spec, scale) - weight).square().sum() for scale in scales)
+    assert signed < 0.97 * positive and 0.3 < (scales[1] < 0).float().mean() < 0.7
+    stored = scales[1].bfloat16()
+    assert torch.equal(learned_scale(stored, torch.zeros_like(stored), spec), scales[1])
+    grown = [learned_scale(each, torch.ones_like(stored), spec) for each in (stored, stored.abs())]
+    assert torch.equal(grown[0], grown[1] * stored.sign())
