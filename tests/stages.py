@@ -5,6 +5,7 @@ from running import ROOT, Job, run
 from safetensors.torch import load_file
 
 QUICK = ("--torch_compile", "false", "--model_max_length", 64, "--calib_size", 16, "--logging_steps", 1)
+QUICK += ("--eval_answers", 0)
 
 
 def arguments(model, data, out, *flags):
@@ -33,6 +34,7 @@ def copy_of(script, folder, *changes):
 def keywords(model, data, out, **more):
     """What `arguments` gives, for a call from Python."""
     quick = {"torch_compile": False, "model_max_length": 64, "calib_size": 16, "logging_steps": 1}
+    quick["eval_answers"] = 0
     return {"model_name_or_path": model, "dataset": [data] if data else [], "output_dir": out} | quick | more
 
 

@@ -6,9 +6,9 @@ import random
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
-from itertools import count, groupby, islice
+from itertools import count, groupby, islice, pairwise
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -38,6 +38,7 @@ class DataSettings:
     encoding: str | None = None
     train_size: int = 0
     eval_size: int = 0
+    eval_size_is_each: bool = True  # release 0.1 shared it among the sources
     calib_size: int = 512
     model_max_length: int = 2048
     streaming: bool = False
@@ -67,6 +68,8 @@ class Documents:
     def __init__(self, parts: _Parts) -> None:
         self._parts = parts
         self._starts = np.cumsum([0] + [len(part.rows) for part in parts]).tolist()
+        spans = zip(parts, pairwise(self._starts), strict=True)
+        self.by_source = {part.source.given: range(*span) for part, span in spans if len(part.rows)}
         self.lengths = np.concatenate([np.zeros(0, np.int64)] + [part.column("length") for part in parts])
 
     def __len__(self) -> int:
@@ -75,7 +78,8 @@ class Documents:
     def __getitem__(self, index: int) -> Document:
         index = range(len(self))[index]
         which = bisect_right(self._starts, index) - 1
-        return self._parts[which].file.document(self._parts[which].rows[index - self._starts[which]])
+        part = self._parts[which]
+        return replace(part.file.document(part.rows[index - self._starts[which]]), source=part.source.given)
 
 
 @dataclass
@@ -127,6 +131,7 @@ def _find_sources(how: DataSettings) -> tuple[list[Source], list[Source]]:
     for flag, names in (("dataset_split", how.dataset), ("eval_split", eval_names)):
         split, for_eval = getattr(how, flag), flag == "eval_split"
         sources = [find_source(name, how.dataset_config, split, for_eval, how.cache_dir) for name in names]
+        sources = [source._replace(given=name) for source, name in zip(sources, names, strict=True)]
         if split and names and not any(source.splits for source in sources):
             raise UserError(f"--{flag} {split}: {names[0]} has no splits, as folders and hub data do. Drop the flag.")
         groups.append([source for source in sources if source.splits or not for_eval or how.eval_dataset])
@@ -160,7 +165,8 @@ def _select(
     if holding_out := how.do_eval and not eval_sources:
         train, held = _hold_out(how, encoder, train_sources, weights, wanted)
     else:
-        held = _first([_load(how, eval_encoder, source, how.eval_size) for source in eval_sources], how.eval_size)
+        held = [_load(how, eval_encoder, source, how.eval_size) for source in eval_sources]
+        held = held if how.eval_size_is_each else _first(held, how.eval_size)
         train = [_load(how, encoder, source, wanted) for source in train_sources]
     _check_columns_used(how, encoder, train + held)
 
@@ -210,9 +216,11 @@ def _hold_out(
 
 
 def _notes(how: DataSettings, train: _Parts, held: _Parts) -> Iterator[str]:
-    for flag, parts in (("train_size", [] if how.streaming else train), ("eval_size", held)):
+    apart = [[part] for part in held] if how.eval_size_is_each and (how.eval_dataset or how.eval_split) else [held]
+    for flag, parts in (("train_size", [] if how.streaming else train), *(("eval_size", each) for each in apart)):
         if parts and (size := sum(len(part.rows) for part in parts)) < getattr(how, flag):
-            yield f"--{flag} {getattr(how, flag)} is lowered to the {size:,} rows that there are"
+            where = f" in {parts[0].source.name}" if flag == "eval_size" and len(apart) > 1 else ""
+            yield f"--{flag} {getattr(how, flag)} is lowered to the {size:,} rows that there are{where}"
     if train and held:
         trained, scored = (np.concatenate([part.column("digest") for part in parts]) for parts in (train, held))
         if twins := np.isin(scored, trained).sum():

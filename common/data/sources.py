@@ -25,6 +25,7 @@ class Source(NamedTuple):
     config: str | None = None
     splits: tuple[str, ...] = ()  # those that will do, best first; "*" is the only split there is
     note: str = ""
+    given: str = ""  # the name as the user wrote it
 
 
 def cache_folder(cache_dir: str | None) -> Path:

@@ -19,6 +19,7 @@ class Document:
     ids: np.ndarray
     labels: np.ndarray  # aligned with ids, not shifted; IGNORED where nothing is learned, and always at position 0
     columns: Mapping[str, Any] = field(default_factory=dict)  # what else was kept of its row in the data
+    source: str = ""  # its data set's name
 
     def __iter__(self) -> Iterator[np.ndarray]:
         return iter((self.ids, self.labels))

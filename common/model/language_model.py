@@ -72,7 +72,9 @@ class Output:
 
 
 class LanguageModel(nn.Module):
-    def __init__(self, model: Any, layers: dict[str, Projection], plan: Plan, longest: int) -> None:
+    def __init__(
+        self, model: Any, layers: dict[str, Projection], plan: Plan, longest: int, router_weight: float | None
+    ) -> None:
         super().__init__()
         self.model, self.layers, self.plan = model, layers, plan
         self.is_frozen = not any(parameter.requires_grad for parameter in model.parameters())
@@ -82,11 +84,11 @@ class LanguageModel(nn.Module):
         config, accepted = model.config.get_text_config(), inspect.signature(model.forward).parameters
         multiplier, divisor = (getattr(config, key, None) or 1.0 for key in ("logit_scale", "logits_scaling"))
         self.transform = LogitTransform(multiplier, divisor, getattr(config, "final_logit_softcapping", None))
-        self.router_weight = getattr(config, "router_aux_loss_coef", 0.0)
+        self.router_weight = getattr(config, "router_aux_loss_coef", 0.0) if router_weight is None else router_weight
         self.chunks_logits = "logits_to_keep" in accepted
         self.takes_positions = self.packs = "position_ids" in accepted
         self.by_boundaries, self.longest = False, longest  # of a document
-        self.routers = find_routers(model) if self.router_weight and not self.is_frozen else {}
+        self.routers = find_routers(model) if self.router_weight else {}
         for router in self.routers:
             router.register_forward_hook(_keep_output)
 
@@ -103,8 +105,8 @@ class LanguageModel(nn.Module):
             inputs["position_ids"] = positions
         if self.chunks_logits:
             inputs["logits_to_keep"] = 1
-        if self.router_weight:
-            inputs["output_router_logits"] = self.training
+        if hasattr(self.model.config.get_text_config(), "router_aux_loss_coef"):
+            inputs["output_router_logits"] = self.training and self.router_weight > 0
         kept: dict[nn.Module, Tensor] = {}
 
         def keep(module: nn.Module, _inputs: Any, output: Any) -> None:

@@ -32,6 +32,7 @@ class Placement:
 class Trained(NamedTuple):
     learn_scales: bool = True
     recompute_blocks: bool = False
+    router_weight: float | None = None  # None is the model's own
 
 
 def load_sharded(plain: Any, plan: Plan, read: Reader, how: Placement, trained: Trained | None = None) -> LanguageModel:
@@ -49,7 +50,7 @@ def load_sharded(plain: Any, plan: Plan, read: Reader, how: Placement, trained: 
     for layer in layers.values():
         layer.keeps_weight = bool(trained and (trained.recompute_blocks or (is_alone and not plan.adapter)))
 
-    model = LanguageModel(plain, layers, plan, how.model_max_length).eval()
+    model = LanguageModel(plain, layers, plan, how.model_max_length, trained.router_weight if trained else 0).eval()
     for buffer in plain.buffers():
         torch.utils.swap_tensors(buffer, buffer.to(device(), copy=True))
     _shard(model, how, is_alone)

@@ -3,7 +3,7 @@
 Each chunk's gradient is taken while its logits are there, so backward does not compute them again.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, Protocol, cast
 
@@ -14,7 +14,7 @@ from torch import Tensor
 from ..system.compiling import run_fused
 from ..system.device import LOGITS_PER_CHUNK, kind_of, upload, widened
 from .batch import IGNORED, Batch
-from .language_model import Output, transform_logits
+from .language_model import Head, Output, transform_logits
 
 # From a chunk's float32 logits, the teacher's (or None) and the targets, to a vector of sums over its tokens.
 Sums = Callable[[Tensor, Any, Tensor], Tensor]
@@ -86,7 +86,6 @@ def sum_over_tokens(
 ) -> tuple[Tensor, Tensor]:
     """The weighted total of `losses` at these positions, with its gradient, and their plain sums, without."""
     hidden, head = student.hidden[positions], student.head.for_many_products()
-    their_head = teacher.head.for_many_products() if teacher else None
     factors = upload(weights)
     inputs = (hidden, student.head.weight, head.bias)
     gradients: list[Any] = [
@@ -94,16 +93,9 @@ def sum_over_tokens(
         for tensor, like in zip(cast(Any, inputs), (hidden, head.weight, head.bias), strict=True)
     ]
 
-    sums, targets = torch.zeros(len(weights), dtype=torch.float64, device=hidden.device), batch.targets[positions]
-    vocabulary = hidden.shape[-1] if head.weight is None else len(head.weight)
-    chunks = max(-(-len(hidden) * vocabulary // LOGITS_PER_CHUNK[kind_of(hidden.device)]), 1)
-    size = max(-(-len(hidden) // chunks), 1)
-    transforms = (hidden.dtype, head.transform), teacher and (teacher.hidden.dtype, teacher.head.transform)
+    sums = torch.zeros(len(weights), dtype=torch.float64, device=hidden.device)
     with torch.no_grad():
-        for start in range(0, len(hidden), size):
-            part = slice(start, start + size)
-            theirs = their_head.product(teacher.hidden[positions[part]]) if teacher and their_head else None
-            logits, rest = head.product(hidden[part]), (theirs, targets[part].clone(), losses, *transforms)
+        for part, logits, rest in _chunks(losses, hidden, head, positions, batch, teacher):
             if all(gradient is None for gradient in gradients):
                 sums += run_fused(_chunk_sums, logits, *rest)
                 continue
@@ -116,6 +108,28 @@ def sum_over_tokens(
             if gradients[2] is not None:
                 gradients[2] += gradient.sum(0)
     return _KnownGradients.apply((sums * factors).sum().float(), gradients, *inputs), sums
+
+
+def for_each_label(measure: Sums, batch: Batch, student: Output, teacher: Output) -> list[Tensor]:
+    """What `measure` gives for each chunk of the labelled positions, in order. For use without gradients."""
+    hidden, head = student.hidden[batch.labelled], student.head.for_many_products()
+    chunks = _chunks(measure, hidden, head, batch.labelled, batch, teacher)
+    return [run_fused(_chunk_sums, logits, *rest) for _, logits, rest in chunks]
+
+
+def _chunks(
+    losses: Sums, hidden: Tensor, head: Head, positions: Tensor, batch: Batch, teacher: Output | None
+) -> Iterator[tuple[slice, Tensor, tuple]]:
+    """Each one's part of `hidden`, its product with the head, and the other arguments of `_chunk_sums`."""
+    their_head, targets = teacher.head.for_many_products() if teacher else None, batch.targets[positions]
+    vocabulary = hidden.shape[-1] if head.weight is None else len(head.weight)
+    chunks = max(-(-len(hidden) * vocabulary // LOGITS_PER_CHUNK[kind_of(hidden.device)]), 1)
+    size = max(-(-len(hidden) // chunks), 1)
+    transforms = (hidden.dtype, head.transform), teacher and (teacher.hidden.dtype, teacher.head.transform)
+    for start in range(0, len(hidden), size):
+        part = slice(start, start + size)
+        theirs = their_head.product(teacher.hidden[positions[part]]) if teacher and their_head else None
+        yield part, head.product(hidden[part]), (theirs, targets[part].clone(), losses, *transforms)
 
 
 def _chunk_sums(logits: Tensor, theirs: Any, targets: Tensor, losses: Sums, own: Any, other: Any) -> Tensor:

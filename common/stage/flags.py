@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 OWN_TRAIN_ROWS, OWN_EVAL_ROWS, OWN_ROW_TOKENS = 128, 16, 128  # of the text that a model writes for itself
+DECIDED = ("global_batch_size", "ramps_scales", "eval_size_is_each")  # no flags, but a run keeps them too
 T = TypeVar("T")
 CALIBRATORS = ["max", "mse", "gptq", "reconstruct", "smoothquant", "awq"]
 PRUNERS = ["sparsegpt", "wanda", "magnitude"]
@@ -58,7 +59,7 @@ class DataFlags:
     columns: list[str] = flag([], "your own column names, such as prompt=Frage completion=Antwort, or text=body")
     encoding: str | None = flag(None, "the data files' encoding, where it cannot be told")
     train_size: int = flag(0, "rows to train on; 0 is all", at_least=0)
-    eval_size: int = flag(0, "rows to evaluate on; 0 is all of --eval_dataset, or a small held-out part", at_least=0)
+    eval_size: int = flag(0, "rows of each --eval_dataset, or to hold out; 0 is all, or a small part", at_least=0)
     model_max_length: int = flag(2048, "tokens in a row", at_least=2)
     packing: bool = flag(True, "fill each row with several documents, which do not see each other")
     streaming: bool = flag(False, "read the data as training goes; needs --max_steps")
@@ -89,6 +90,7 @@ class RunFlags:
 
     do_eval: bool = flag(True, "measure loss, perplexity and KL from the original")
     per_device_eval_batch_size: int = flag(4, "rows that a rank evaluates at once", at_least=1)
+    eval_answers: int = flag(3, "evaluation rows that both models continue in the stage's README", at_least=0)
     seed: int = flag(42, "for the order of rows, the model's own text, adapters and dropout", at_least=0)
     torch_compile: bool = flag(True, "compile quantizers and loss; whole blocks too if given, or in a long run")
     full_determinism: bool = flag(False, "make GPU runs repeat bit for bit, at some cost in speed")
@@ -116,6 +118,12 @@ class TrainingFlags:
     adam_beta2: float = flag(0.999, "decay of AdamW's second moment", at_least=0)
     adam_epsilon: float = flag(1e-8, "added to AdamW's denominator", at_least=1e-30)
     max_grad_norm: float = flag(1.0, "clip the gradient to this norm; 0 does not clip", at_least=0)
+    router_loss_weight: float | None = flag(
+        None,
+        "weight of the experts' balancing loss (default: the model's own; 0 with a teacher)",
+        at_least=0,
+        when={"teacher_model": 0.0},
+    )
     per_device_train_batch_size: int = flag(4, "rows that a rank trains on at once", at_least=1)
     gradient_accumulation_steps: int = flag(1, "such batches in a step", at_least=1)
     gradient_checkpointing: bool | None = flag(None, "recompute blocks in backward (default: from 1B parameters)")
@@ -195,6 +203,7 @@ class Settings(SparseTrainingFlags, PruningFlags, DistillationFlags, StageFlags)
     chosen: frozenset[str] = frozenset()  # those, and those with a default of the script's own
     global_batch_size: int = 0
     ramps_scales: bool = False
+    eval_size_is_each: bool = True
 
     def __init__(self, **values: Any) -> None:
         vars(self).update(vars(StageFlags()) | values)

@@ -43,7 +43,7 @@ from ..system.ranks import (
 )
 from ..training.steady_codes import away_from_edges
 from .flags import OWN_ROW_TOKENS, ModelFlags, Settings
-from .report import describe_plan
+from .report import describe_plan, kinds_of_layers
 from .run import Run
 
 _ROWS_AT_ONCE = 64
@@ -61,9 +61,9 @@ def load_model(run: Run) -> LanguageModel:
         was_solved = any(stage["flags"].get("calib_algorithm") in SOLVERS for stage in run.record()["stages"])
         if was_solved and run.teacher is run.original and flags.label_loss_weight == 0 and not plan.adapter:
             read = away_from_edges(read, plan)  # calibration had the same aim, so most of its codes are right
-        how = flags.picked(Placement)
-        trained = Trained(flags.scale_learning_rate > 0, bool(flags.gradient_checkpointing)) if flags.do_train else None
-        return _with_notices(load_sharded(empty_model(run.config, run.input.access), plan, read, how, trained), flags)
+        plain, how = empty_model(run.config, run.input.access), flags.picked(Placement)
+        trained = Trained(flags.scale_learning_rate > 0, bool(flags.gradient_checkpointing), flags.router_loss_weight)
+        return _with_notices(load_sharded(plain, plan, read, how, trained if flags.do_train else None), flags)
 
 
 def load_teacher(run: Run) -> LanguageModel | None:
@@ -130,6 +130,9 @@ def calibrate(run: Run) -> None:
         agree_on_compiling()
         plan = on_main(lambda: reduce(with_findings, _findings(run), run.plan))
         on_main(lambda: write_json(run.start_folder / "plan.json", asdict(plan)))
+        left = on_main(lambda: [name for findings in _findings(run) for name in findings.not_smoothed])
+    if left:
+        say(f"Not smoothed, since no earlier layer can take the factors: {kinds_of_layers(left)}.")
     if plan.left_alone != run.plan.left_alone:
         say(describe_plan(run, plan))
 

@@ -1,9 +1,12 @@
 """What a run tells its user: the plan, the figures, what to do next, and the stage's README."""
 
+import json
 import math
 import re
 import shlex
+import textwrap
 from collections import defaultdict
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +18,8 @@ from .command_line import command_for
 from .flags import OWN_ROW_TOKENS, Settings
 from .run import Run
 
+_FIGURES = ("loss", "perplexity", "kl", "kl_p99", "agreement")
+_COLUMN = 52
 _REMINDER = (
     "A stage holds the unrounded weights, so loading it directly does not give the compressed model. "
     "Export it before you serve or score it."
@@ -51,6 +56,11 @@ def _as_words(flags: dict[str, Any]) -> str:
     return shlex.join(word for name, each in values.items() for word in (f"--{name}", *map(str, each)))
 
 
+def kinds_of_layers(names: list[str]) -> str:
+    """model.layers.0.mlp.up_proj and its kin in other blocks are named once."""
+    return ", ".join(dict.fromkeys(re.sub(r"^.*?\.\d+\.", "", name) for name in names))
+
+
 def describe_plan(run: Run, plan: Plan) -> str:
     sites, algorithm = run.input.sites, run.calibration and run.calibration.algorithm
     pruning = run.calibration if run.calibration and run.calibration.sparsity else run.training.masks
@@ -68,9 +78,7 @@ def describe_plan(run: Run, plan: Plan) -> str:
         alike[f"left alone ({why})"].append(name)
 
     lines = [f"Quantization: {plan.quant_cfg or 'none'}" + (f", calibrated by {algorithm}" if algorithm else "")]
-    for what, names in alike.items():  # model.layers.0.mlp.up_proj and its kin in other blocks are named once
-        kinds = dict.fromkeys(re.sub(r"^.*?\.\d+\.", "", name) for name in names)
-        lines.append(f"  {len(names):4} x {what}: {', '.join(kinds)}")
+    lines += [f"  {len(names):4} x {what}: {kinds_of_layers(names)}" for what, names in alike.items()]
     if plan.weights:
         everything, plain_bits = run.input.skeleton.num_parameters(), run.config.dtype.itemsize * 8
         shapes = [(sites[name].shape, spec) for name, spec in plan.weights.items()]
@@ -97,15 +105,28 @@ def layer_table(run: Run, layers: dict[str, dict[str, Any]]) -> str:
 
 
 def metrics_table(metrics: dict[str, Any]) -> str:
+    def rows(moments: dict[str, Any]) -> list[str]:
+        found = {name: moments[name] for name in ("original", "start", "final") if name in moments}
+        return [f"{name:8}" + "".join(cell(each.get(key)) for key in _FIGURES) for name, each in found.items()]
+
     def cell(value: float | None) -> str:
         return f"{'' if value is None else format(value, '.4f'):>12}"
 
-    lines = [f"{'':8}{'loss':>12}{'perplexity':>12}{'kl':>12}"] if "start" in metrics else []
-    for name in (name for name in ("original", "start", "final") if name in metrics):
-        lines.append(f"{name:8}" + "".join(cell(metrics[name].get(key)) for key in ("loss", "perplexity", "kl")))
+    lines = [f"{'':8}" + "".join(f"{key:>12}" for key in _FIGURES), *rows(metrics)] if "start" in metrics else []
+    for name, moments in metrics["by_dataset"].items() if len(metrics.get("by_dataset", ())) > 1 else []:
+        lines += [f"On {name}:", *rows(moments)]
     speed = f" at {metrics['tokens_per_second']:,.0f} tokens/s" if metrics["steps"] else ""
     cost = f"{metrics['steps']} steps{speed}; peak memory {metrics['peak_memory_gb']:.2f} GB on a rank"
     return "\n".join([*lines, f"{cost}; {metrics['sparsity']:.1%} sparse, {metrics['quantized']:.1%} quantized"])
+
+
+def side_by_side(answer: dict[str, str]) -> str:
+    """Quoted, so that line breaks show."""
+    prompt = answer["prompt"] if len(answer["prompt"]) < 400 else "..." + answer["prompt"][-400:]
+    texts = [json.dumps(text, ensure_ascii=False) for text in (prompt, answer["original"], answer["final"])]
+    columns = (["Original:", *textwrap.wrap(texts[1], _COLUMN)], ["This stage:", *textwrap.wrap(texts[2], _COLUMN)])
+    lines = [f"{left:{_COLUMN}} | {right}" for left, right in zip_longest(*columns, fillvalue="")]
+    return "\n".join([*textwrap.wrap(f"Prompt: {texts[0]}", 2 * _COLUMN), *lines])
 
 
 def _export_command(folder: Path) -> str:
@@ -137,7 +158,10 @@ def stage_readme(run: Run, plan: Plan, why_no_picture: str | None) -> str:
         f"## How it was made\n\nFrom\n\n{block(run.record()['original_model'])}",
         "by\n\n" + block("\n".join(commands)),
         f"## What it is\n\n{block(describe_plan(run, plan))}",
-        f"## Figures\n\nKL is from the original, in nats per token.\n\n{block(metrics_table(run.metrics))}",
+        "## Figures\n\nKL is from the original, in nats per token: its mean, and its 99th percentile. Agreement is the "
+        f"share of tokens where both models' first choice is the same.\n\n{block(metrics_table(run.metrics))}",
         why_no_picture or "![Loss and KL over the steps, and the error of each layer](report.png)",
     ]
+    if answers := run.metrics.get("answers"):
+        sections += ["## Greedy answers to evaluation rows", *(block(side_by_side(each)) for each in answers)]
     return "\n\n".join(sections) + "\n"

@@ -9,7 +9,7 @@ from ..system.checkpoint_files import MANIFEST, check_whole_together, list_check
 from ..system.errors import UserError
 from ..system.files import read_json, remove
 from ..system.ranks import on_main, say, warn, world_size
-from .flags import Settings
+from .flags import DECIDED, Settings
 
 # These change how a run is carried out or watched, and not what it computes.
 _MAY_CHANGE = {
@@ -17,7 +17,10 @@ _MAY_CHANGE = {
     *("logging_steps", "eval_steps", "save_steps", "save_minutes", "save_total_limit", "report_to"),
     *("torch_compile", "gradient_checkpointing", "full_determinism", "shard_size", "cpu_offload", "encoding"),
     *("per_device_train_batch_size", "gradient_accumulation_steps", "per_device_eval_batch_size", "ddp_timeout"),
+    "eval_answers",
 }
+# What release 0.1 did, where its run.json does not say.
+_AS_RELEASED = {"ramps_scales": False, "eval_size_is_each": False, "router_loss_weight": None}
 _START_AGAIN = "or start again with another --output_dir or with --overwrite_output_dir."
 _RESULTS = [  # the mark of a finished stage goes first
     *("nanoqat.json", "export.json", "checkpoint-*", "start", "own-text", "stages", "*.partial"),
@@ -54,7 +57,7 @@ def earlier_settings(flags: Settings) -> dict[str, Any] | None:
 
 def as_begun(flags: Settings, earlier: dict[str, Any]) -> Settings:
     """A run goes on with the settings that it began with. Only a value that somebody asked for can be at odds."""
-    kept, differing, defaults = {}, list[str](), list[str]()
+    earlier, kept, differing, defaults = _AS_RELEASED | earlier, {}, list[str](), list[str]()
     for name in (name for name in flags.taken if name in earlier and name not in _MAY_CHANGE):
         value, used = json.loads(json.dumps(getattr(flags, name), default=str)), earlier[name]
         kept[name] = getattr(flags, name) if value == used else used
@@ -70,8 +73,7 @@ def as_begun(flags: Settings, earlier: dict[str, Any]) -> Settings:
         raise UserError(f"{flags.output_dir} holds a run with other settings: {'; '.join(differing)}. {fix}")
     if defaults:
         say(f"The run keeps the defaults that it began with: {'; '.join(defaults)}.")
-    decided = {"ramps_scales": earlier.get("ramps_scales", False), "global_batch_size": earlier["global_batch_size"]}
-    return flags.having(**kept, **decided, chosen=flags.chosen | kept.keys())
+    return flags.having(**kept, **{name: earlier[name] for name in DECIDED}, chosen=flags.chosen | kept.keys())
 
 
 def check_same_batch(flags: Settings, earlier: dict[str, Any]) -> None:

@@ -93,6 +93,9 @@ def for_model(flags: Settings, model: ModelFolder) -> Settings:
     if "bf16" in flags.given and flags.bf16 != is_bf16:
         problem = f"--bf16 {str(flags.bf16).lower()} differs from {model.name}, which is {model.record['dtype']}."
         raise UserError(f"{problem} A chain has one dtype, or its codes would change. Leave --bf16 out.")
+    if flags.router_loss_weight and not hasattr(model.config.get_text_config(), "router_aux_loss_coef"):
+        problem = f"--router_loss_weight {flags.router_loss_weight} has no effect: {model.name} has no balancing loss."
+        raise UserError(f"{problem} Leave it out.")
     length = flags.model_max_length
     limit = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
     if length > limit > 0:

@@ -25,7 +25,7 @@ from ..system.errors import UserError
 from ..system.files import FORMAT_VERSION, check_output_dir, holding, lock, read_json, remove, write_json
 from ..system.ranks import joined, on_main, say, together
 from . import resuming
-from .flags import ModelFlags, Settings, output_dir_of
+from .flags import DECIDED, ModelFlags, Settings, output_dir_of
 from .layer_plan import layers_to_prune, make_plan, warn_of_unkept_zeros
 from .models import with_own_text
 from .report import closing_words, describe_start, describe_work
@@ -100,8 +100,7 @@ def _decide(flags: Settings, recipe: StageRecipe, asked: Settings, earlier: dict
         "format_version": FORMAT_VERSION,
         "given": [name for name in flags.taken if name in flags.given],
         "unresolved": {name: getattr(asked, name) for name in flags.taken if getattr(asked, name) != used[name]},
-        "ramps_scales": flags.ramps_scales,
-        "global_batch_size": flags.global_batch_size,
+        **{name: getattr(flags, name) for name in DECIDED},
         "resume_from_checkpoint": flags.resume_from_checkpoint and str(Path(flags.resume_from_checkpoint)),
         "started": earlier["started"] if earlier else on_main(lambda: datetime.now(UTC).isoformat(timespec="seconds")),
         "input_revision": model.revision,

@@ -1,6 +1,5 @@
 """Hand a run to the training loop: its data, its log, its evaluation and its checkpoints."""
 
-import gc
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import replace
@@ -10,24 +9,24 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..data.batches import TrainingRows, dealt, evaluation_batches
+from ..data.batches import TrainingRows, dealt
 from ..model.architecture import find_blocks
 from ..model.batch import Batch
-from ..model.language_model import LanguageModel, Output
+from ..model.language_model import LanguageModel
 from ..system.checkpoint_files import check_whole_together
 from ..system.compiling import compiled_blocks
-from ..system.device import device, upload
+from ..system.device import device
 from ..system.errors import UserError
 from ..system.files import holding
 from ..system.ranks import say, together, waiting_at_most, warn, world_size
 from ..system.shards import Optimizers, fill
 from ..training.checkpoints import Progress, load_checkpoint, read_progress
-from ..training.evaluation import evaluate
 from ..training.loop import training_steps
 from ..training.pruning import update_masks
 from ..training.step import Step, grouped_parameters
+from .evidence import Evidence, record_figures
 from .log import Log
-from .models import load_frozen, starting_weights
+from .models import starting_weights
 from .run import Run
 from .saving import checkpoints_of
 
@@ -35,7 +34,6 @@ from .saving import checkpoints_of
 # ranks, so divide by batch.step_tokens or batch.step_labels, and not by the batch's own size.
 Loss = Callable[[Batch], dict[str, Tensor]]
 _STEPS_THAT_REPAY_COMPILING = 200
-_BYTES_OF_KEPT_OUTPUTS = 8 << 30  # on one rank
 _WORK_THAT_REPAYS_COMPILING = 5e12  # on a CPU: parameters times one rank's tokens
 
 
@@ -73,14 +71,8 @@ def steps(
     blocks = [block for each, why in reasons.items() if not why for block in find_blocks(each.model)[1]]
     if how.steps:
         say(f"The blocks are not compiled: {reasons[model]}." if reasons[model] else "The blocks are compiled.")
-    kept: list[Output] = []
-
-    def measure() -> tuple[dict, dict]:
-        figures = _evaluate(run, model, teacher, kept)
-        gc.collect()  # FSDP2's reference cycles would keep the original
-        return figures
-
-    evaluation = measure if flags.do_eval else None
+    evidence = Evidence(run, model, teacher)
+    evaluation = evidence.measure if flags.do_eval else None
     with holding(run.folder), closing(Log(run, keep_until=progress.step or -1)) as log:
         rows = ((after, dealt(each, flags.per_device_train_batch_size)) for after, each in order(progress.position))
         loop = training_steps(model, optimizers, rows, how, progress, log.write, evaluation, checkpoints)
@@ -99,32 +91,11 @@ def steps(
             loop.close()
             speed = progress.timed_tokens / progress.timed_seconds if progress.timed_seconds else 0.0
             run.metrics.update(steps=progress.step, tokens_per_second=speed)
-            run.metrics.update({key: it for key, it in progress.evaluations.items() if key in ("original", "start")})
+            for moment in ("original", "start") if progress.evaluations else []:
+                record_figures(run, moment, progress.evaluations[moment])
         if flags.do_eval:
             _end_on_best_or_last(run, model, progress)
-
-
-def _evaluate(run: Run, model: LanguageModel, teacher: LanguageModel | None, kept: list[Output]) -> tuple[dict, dict]:
-    """The original runs once, and its last hidden states are kept on the host. So training does not pay for it."""
-    count, batches = evaluation_batches(run.data.eval, run.flags.row_length, run.flags.per_device_eval_batch_size)
-    if kept:
-        head = kept[0].head.to(device())
-        return evaluate(
-            model, count, zip(batches, (Output(upload(each.hidden), head, []) for each in kept), strict=True)
-        )
-    original = teacher if teacher and run.teacher is run.original else load_frozen(run.original, run.flags)
-
-    def run_original(batch: Batch) -> tuple[Batch, Output]:
-        output = original(batch)
-        size = int(run.data.eval.lengths.sum()) / world_size() * output.hidden[0].nbytes
-        if run.steps and size < _BYTES_OF_KEPT_OUTPUTS:
-            kept.append(Output(output.hidden.cpu(), kept[0].head if kept else output.head.to("cpu"), []))
-        return batch, output
-
-    try:
-        return evaluate(model, count, map(run_original, batches))
-    finally:
-        original.release()
+            evidence.record_answers()
 
 
 def _why_eager(run: Run, model: LanguageModel) -> str | None:
@@ -145,7 +116,8 @@ def _why_eager(run: Run, model: LanguageModel) -> str | None:
 
 def _end_on_best_or_last(run: Run, model: LanguageModel, progress: Progress) -> None:
     is_earlier = progress.best_step not in (None, progress.step)
-    run.metrics["final"] = progress.evaluations["best" if is_earlier and _load_best(run, model, progress) else "latest"]
+    ending = "best" if is_earlier and _load_best(run, model, progress) else "latest"
+    record_figures(run, "final", progress.evaluations[ending])
     criterion = run.training.criterion
     began, ended = (run.metrics[moment][criterion] for moment in ("start", "final"))
     if progress.step and not ended <= began and not run.training.masks.sparsity:

@@ -1,15 +1,18 @@
-"""Loss, perplexity and KL from the original, as means over all predicted tokens."""
+"""Loss, perplexity and distance from the original, over all predicted tokens and over each data set's."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from ..model.batch import Batch
+from ..model.batch import IGNORED, Batch
 from ..model.language_model import LanguageModel, Output
-from ..model.losses import cross_entropy, forward_kl, sum_over_tokens
-from ..system.ranks import progress_bar, stop_if_requested, sum_over_ranks
+from ..model.losses import for_each_label, forward_kl
+from ..system.ranks import gather, progress_bar, stop_if_requested, sum_over_ranks
+
+Figures = dict[str, float]
 
 
 def perplexity(loss: float) -> float:
@@ -17,25 +20,47 @@ def perplexity(loss: float) -> float:
 
 
 @torch.no_grad()
-def evaluate(model: LanguageModel, count: int, batches: Iterable[tuple[Batch, Output]]) -> tuple[dict, dict]:
-    """The model's figures and the original's. Every rank must have `count` batches, each with the original's output."""
+def evaluate(
+    model: LanguageModel, count: int, batches: Iterable[tuple[Batch, Output]], sources: Sequence[str]
+) -> tuple[Figures, Figures]:
+    """The model's figures and the original's. Of several sources, each has its own too, as "<source>/kl" and so on.
+
+    Every rank must have `count` batches, each with the original's output.
+    """
     model.eval()
-    totals, tokens = torch.zeros(3, dtype=torch.float64), 0
+    none = torch.zeros(0, 4)
+    measured = {source: [none] for source in sources}
     try:
         with progress_bar("evaluating", count) as progress:
             for batch, original in batches:
                 stop_if_requested()
-                _, sums = sum_over_tokens(_sums, [0, 0, 0], batch.labelled, batch, model(batch), original)
-                totals, tokens = totals + sums.cpu(), tokens + len(batch.labelled)
+                tokens = torch.cat([none, *map(Tensor.cpu, for_each_label(_measure, batch, model(batch), original))])
+                sizes = [int((document.labels[1:] != IGNORED).sum()) for document in batch.documents]
+                for document, its_tokens in zip(batch.documents, tokens.split(sizes), strict=True):
+                    measured[document.source].append(its_tokens)
                 progress.update()
     finally:
         model.release()
-    *overall, all_tokens = sum_over_ranks(*totals.tolist(), tokens)
-    loss, original_loss, kl = (total / all_tokens for total in overall)
-    figures = {"loss": loss, "perplexity": perplexity(loss), "kl": kl}
-    return figures, {"loss": original_loss, "perplexity": perplexity(original_loss)}
+    figures, of_original = _figures("", [tokens for each in measured.values() for tokens in each])
+    for source in sources if len(sources) > 1 else []:
+        its_own, its_original = _figures(f"{source}/", measured[source])
+        figures, of_original = figures | its_own, of_original | its_original
+    return figures, of_original
 
 
-def _sums(logits: Tensor, original: Tensor, targets: Tensor) -> Tensor:
-    losses = cross_entropy(logits, targets), cross_entropy(original, targets)
-    return torch.stack([*losses, forward_kl(logits, original).sum()])
+def _measure(logits: Tensor, original: Tensor, targets: Tensor) -> Tensor:
+    """[tokens, 4]: both losses, the KL, and whether the likeliest token is the same."""
+    losses = (F.cross_entropy(each, targets, reduction="none") for each in (logits, original))
+    return torch.stack([*losses, forward_kl(logits, original), (logits.argmax(-1) == original.argmax(-1)).float()], -1)
+
+
+def _figures(prefix: str, measured: list[Tensor]) -> tuple[Figures, Figures]:
+    tokens = torch.cat(measured)
+    *sums, count = sum_over_ranks(*tokens.sum(0, dtype=torch.float64).tolist(), len(tokens))
+    loss, original_loss, kl, agreement = (total / count for total in sums)
+    worst = int(count) // 100 + 1  # no rank has to send more of its tokens than these
+    percentile = torch.cat(gather(tokens[:, 2].topk(min(worst, len(tokens))).values)).topk(worst).values[-1]
+    figures = {"loss": loss, "perplexity": perplexity(loss), "kl": kl, "kl_p99": float(percentile)}
+    both = figures | {"agreement": agreement}, {"loss": original_loss, "perplexity": perplexity(original_loss)}
+    ours, theirs = ({prefix + name: value for name, value in each.items()} for each in both)
+    return ours, theirs

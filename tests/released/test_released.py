@@ -33,7 +33,8 @@ def assert_ends_as_released(stored, name, out):
     released, tolerance = stored / "finished" / name, 1e-3 if is_close else 5e-2
     ours, theirs = ([line["loss"] for line in log(folder)] for folder in (out, released))
     assert ours == pytest.approx(theirs, rel=tolerance)
-    assert metrics(out)["final"] == pytest.approx(metrics(released)["final"], rel=tolerance)
+    then = metrics(released)["final"]
+    assert {name: metrics(out)["final"][name] for name in then} == pytest.approx(then, rel=tolerance)
 
 
 @pytest.mark.parametrize("name", RUNS)

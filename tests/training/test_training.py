@@ -174,11 +174,12 @@ def test_a_non_finite_step_on_one_rank_is_skipped_and_many_stop_the_run(llama, t
     assert all(tensor.isfinite().all() for tensor in tensors(last, "").values())
 
 
-def test_the_routers_balancing_loss_is_kept(scored, scored_rows, tmp_path):
+@pytest.mark.parametrize(("given", "weight"), [((), 0.5), (("--router_loss_weight", 2), 2.0)])
+def test_the_routers_balancing_loss_is_kept(given, weight, scored, scored_rows, tmp_path):
     model = tiny.make_model(tmp_path / "model", "qwen3_moe", router_aux_loss_coef=0.5)
     flags = ("--bf16", "false", "--max_steps", 1, "--per_device_train_batch_size", 16, "--do_eval", "false")
-    stage("qat", model, scored, tmp_path / "out", *flags)
-    reference = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    stage("qat", model, scored, tmp_path / "out", *flags, *given)
+    reference = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, router_aux_loss_coef=weight)
     ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(row) for row in scored_rows], True, -100)
     expected = reference(ids.clamp(min=0), attention_mask=ids >= 0, labels=ids, output_router_logits=True)
     assert expected.aux_loss > 1 and losses(tmp_path / "out") == pytest.approx([expected.loss.item()], rel=1e-5)

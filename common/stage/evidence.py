@@ -1,0 +1,94 @@
+"""A run's model beside the original: the evaluation's figures, and a few answers to read."""
+
+import gc
+from itertools import chain, islice, zip_longest
+
+from ..data.batches import evaluation_batches
+from ..model.batch import Batch
+from ..model.language_model import LanguageModel, Output
+from ..system.device import device, upload
+from ..system.ranks import is_main, on_main, world_size
+from ..training.evaluation import Figures, evaluate
+from .models import load_frozen, sample
+from .run import Run
+
+_BYTES_OF_KEPT_OUTPUTS = 8 << 30  # on one rank
+_OPENING_TOKENS, _ANSWER_TOKENS = 24, 32
+
+
+class Evidence:
+    """The original runs once: its answers, and its last hidden states, stay on the host. So training does not pay."""
+
+    def __init__(self, run: Run, model: LanguageModel, teacher: LanguageModel | None) -> None:
+        self.run, self.model, self.loaded = run, model, teacher if run.teacher is run.original else None
+        self.kept: list[Output] = []
+        self.prompts, self.original_answers = _prompts(run), list[str]()
+
+    def measure(self) -> tuple[Figures, Figures]:
+        figures = self._measure()
+        gc.collect()  # FSDP2's reference cycles would keep the original
+        return figures
+
+    def _measure(self) -> tuple[Figures, Figures]:
+        run, kept, rows = self.run, self.kept, self.run.data.eval
+        count, batches = evaluation_batches(rows, run.flags.row_length, run.flags.per_device_eval_batch_size)
+        if kept:
+            head = kept[0].head.to(device())
+            outputs = (Output(upload(each.hidden), head, []) for each in kept)
+            return evaluate(self.model, count, zip(batches, outputs, strict=True), list(rows.by_source))
+        original = self._original()
+        self.original_answers = self.original_answers or self._answers(original)
+
+        def run_original(batch: Batch) -> tuple[Batch, Output]:
+            output = original(batch)
+            if run.steps and int(rows.lengths.sum()) / world_size() * output.hidden[0].nbytes < _BYTES_OF_KEPT_OUTPUTS:
+                kept.append(Output(output.hidden.cpu(), kept[0].head if kept else output.head.to("cpu"), []))
+            return batch, output
+
+        try:
+            return evaluate(self.model, count, map(run_original, batches), list(rows.by_source))
+        finally:
+            original.release()
+
+    def _original(self) -> LanguageModel:
+        return self.loaded or load_frozen(self.run.original, self.run.flags)
+
+    def _answers(self, model: LanguageModel) -> list[str]:
+        answers = self.prompts and sample(self.run, model, self.prompts * is_main(), _ANSWER_TOKENS, temperature=0)
+        return on_main(lambda: list(map(self.run.input.tokenizer.decode, answers)))
+
+    def record_answers(self) -> None:
+        """A run that resumed after its last evaluation has yet to ask the original."""
+        if self.prompts:
+            prompts = map(self.run.input.tokenizer.decode, self.prompts)
+            texts = zip(
+                prompts,
+                self.original_answers or self._answers(self._original()),
+                self._answers(self.model),
+                strict=True,
+            )
+            self.run.metrics["answers"] = [
+                dict(zip(("prompt", "original", "final"), each, strict=True)) for each in texts
+            ]
+
+
+def _prompts(run: Run) -> list[list[int]]:
+    """From each data set in turn: what precedes a row's first label, or else the opening of its text."""
+    rows, wanted = run.data.eval, run.flags.eval_answers
+    in_turn = chain.from_iterable(zip_longest(*(each[:wanted] for each in rows.by_source.values())))
+    documents = [rows[index] for index in islice((index for index in in_turn if index is not None), wanted)]
+    return [
+        (d.prompt if len(d.prompt) > 1 else d.ids[: min(len(d.ids) // 2, _OPENING_TOKENS)]).tolist() for d in documents
+    ]
+
+
+def record_figures(run: Run, moment: str, figures: Figures) -> None:
+    """Into metrics.json's shape. A lone data set's figures are the pooled ones."""
+    by_source: dict[str, Figures] = {}
+    for key, value in figures.items():
+        source, _, name = key.rpartition("/")
+        by_source.setdefault(source, {})[name] = value
+    run.metrics[moment], sources = by_source[""], run.data.eval.by_source
+    for source in sources if run.flags.eval_dataset or run.flags.dataset else []:
+        if found := by_source.get(source if len(sources) > 1 else ""):
+            run.metrics.setdefault("by_dataset", {}).setdefault(source, {})[moment] = found
