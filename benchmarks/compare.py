@@ -150,6 +150,7 @@ def nanoqat_command(flags, job, output):
         **{"model_max_length": flags.length, "do_eval": False, "output_dir": output / "stage"},
         # A timed run stands for a long one, which compiles its blocks. A scored one has nothing but defaults.
         **({} if job["save"] else {"calib_algorithm": job["calibration"], "torch_compile": True}),
+        **({} if job["save"] else {"own_text_share": 0}),  # the same tokens as the peers
     }
     script = HERE.parent / "calibrate.py"
     if job["method"] == "nanoqat":

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..model.batch import Batch, Row, make_batch
+from ..model.batch import Batch, Document, Row, make_batch
 from ..system.ranks import rank, world_size
 from .selection import Data, Documents
 
@@ -49,11 +49,17 @@ def shuffled(size: int, *seed: int) -> np.ndarray:
 
 
 class TrainingRows:
-    """Calling it gives each step's rows, with the position from which a resume goes on."""
+    """Calling it gives each step's rows, with the position from which a resume goes on.
 
-    def __init__(self, data: Data, seed: int, row_length: int | None, rows_per_step: int) -> None:
+    An epoch also has a document of the model's own for each of `own_lengths`. They repeat if there are fewer.
+    """
+
+    def __init__(
+        self, data: Data, seed: int, row_length: int | None, rows_per_step: int, own_lengths: Any = ()
+    ) -> None:
         self.data, self.seed, self.row_length, self.rows_per_step = data, seed, row_length, rows_per_step
-        self.rows = pack_rows(data.train.lengths, shuffled(len(data.train), seed), row_length)
+        lengths = np.append(data.train.lengths, own_lengths).astype(np.int64)
+        self.rows = pack_rows(lengths, shuffled(len(lengths), seed), row_length)
         self.steps_per_epoch = -(-len(self.rows) // rows_per_step)
 
     def __call__(self, position: int) -> Iterator[tuple[int, list[Row]]]:
@@ -65,7 +71,11 @@ class TrainingRows:
             for step in range(position % self.steps_per_epoch, self.steps_per_epoch):
                 position += 1
                 chosen = order[step * self.rows_per_step : (step + 1) * self.rows_per_step]
-                yield position, [[self.data.train[index] for index in self.rows[row]] for row in chosen]
+                yield position, [list(map(self._document, self.rows[row])) for row in chosen]
+
+    def _document(self, index: int) -> Document:
+        given, own = self.data.train, self.data.own
+        return given[index] if index < len(given) else own[index % len(own)]
 
     def _from_stream(self, position: int) -> Iterator[tuple[int, list[Row]]]:
         assert self.data.stream

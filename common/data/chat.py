@@ -61,6 +61,10 @@ class ChatTemplate:
     def text(self, conversation: Conversation) -> str:
         return self._render(*conversation) + self._missing_end(conversation)
 
+    def prompt(self, conversation: Conversation) -> str:
+        """What the model is given to write the next turn."""
+        return self._render(*self.spell_out_tools(conversation), add_generation_prompt=True)
+
     def answers(self, conversation: Conversation, text: str) -> Iterator[tuple[int, int]]:
         """The start and end in `text` of each turn to learn: from the generation prompt through the end of turn."""
         messages, tools = conversation

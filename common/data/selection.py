@@ -6,7 +6,7 @@ import random
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from itertools import count, groupby, islice, pairwise
 from typing import Any, NamedTuple, cast
@@ -89,6 +89,7 @@ class Data:
     summary: str
     fingerprint: str  # of the tokens and labels selected
     stream: Callable[[int], Iterator[tuple[int, Document]]] | None  # from a position: (next position, document), ...
+    own: Documents = field(default_factory=lambda: Documents([]))  # the model's text, to mix in
 
     @property
     def for_calibration(self) -> Documents:
@@ -232,9 +233,11 @@ def _notes(how: DataSettings, train: _Parts, held: _Parts) -> Iterator[str]:
 def _check_columns_used(how: DataSettings, encoder: Encoder, parts: _Parts) -> None:
     """Sources without the named columns are read by the usual names, but a misspelt name must not pass for that."""
     used = sorted({name for part in parts for name in part.file.report["columns"]})
-    for pair, (field, column) in zip(how.columns, encoder.columns, strict=True):
+    for pair, (part_of_row, column) in zip(how.columns, encoder.columns, strict=True):
         if parts and column not in map(folded, used):
-            raise UserError(f"--columns {pair}: no row has its {field} there; the rows use {used}. Correct or drop it.")
+            raise UserError(
+                f"--columns {pair}: no row has its {part_of_row} there; the rows use {used}. Correct or drop it."
+            )
 
 
 def _shares(total: int, weights: list[float]) -> list[int]:

@@ -25,7 +25,7 @@ STALE = (
     *("adapter_model*", "adapter_config.json", "tokenizer.*", "tokenizer_config.json", "special_tokens_map.json"),
     *("added_tokens.json", "chat_template.*", "additional_chat_templates"),
 )
-SHOWN_FLAGS = ("quant_cfg", "sparsity", "dataset", "eval_dataset", "teacher_model")
+SHOWN_FLAGS = ("quant_cfg", "sparsity", "dataset", "own_text_share", "eval_dataset", "teacher_model")
 ROWS = {"original": "original model", "start": "compressed, before training", "final": "final"}
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..system.compiling import compiled_blocks
-from ..system.device import device
+from ..system.device import device, is_widened, widened
 from ..system.ranks import sum_over_ranks
 from .language_model import LanguageModel
 
@@ -71,7 +71,7 @@ def sample_tokens(
 @contextmanager
 def _ready_to_sample(model: LanguageModel) -> Iterator[bool]:
     """Gathering and quantizing every weight for every token is slow, and a small model need not spare the memory."""
-    derived = [layer for layer in model.layers.values() if layer.derives_weight]
+    derived = [layer for layer in model.layers.values() if layer.derives_weight or is_widened(layer.weight)]
     size = sum(tensor.nbytes for tensor in model.tensors.values()) + 4 * sum(math.prod(each.shape) for each in derived)
     with ExitStack() as undo:
         undo.enter_context(compiled_blocks([]))  # a growing cache would compile them anew
@@ -84,6 +84,6 @@ def _ready_to_sample(model: LanguageModel) -> Iterator[bool]:
                 undo.callback(unit.set_reshard_after_forward, unit is not model, recurse=False)
                 unit.unshard()
             for layer in derived:
-                layer.held_weight = layer.served_weight()
+                layer.held_weight = layer.served_weight() if layer.wrapped else widened(layer.served_weight())
                 undo.callback(setattr, layer, "held_weight", None)
         yield size < _SMALL_MODEL_BYTES

@@ -1,12 +1,15 @@
 """The flags, in groups. A script's own dataclass inherits the groups that it takes; a run has all."""
 
+import math
 import sys
+from collections.abc import Sequence
 from dataclasses import Field, FrozenInstanceError, dataclass, field, fields
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-OWN_TRAIN_ROWS, OWN_EVAL_ROWS, OWN_ROW_TOKENS = 128, 16, 128  # of the text that a model writes for itself
-DECIDED = ("global_batch_size", "ramps_scales", "eval_size_is_each")  # no flags, but a run keeps them too
+OWN_TEXT_SIZE = {"cpu": (128, 128), "accelerator": (4096, 512)}  # rows, and tokens in each
+# No flags, but a run keeps them too.
+DECIDED = ("global_batch_size", "ramps_scales", "eval_size_is_each", "own_text_size", "own_text_is_varied")
 T = TypeVar("T")
 CALIBRATORS = ["max", "mse", "gptq", "reconstruct", "smoothquant", "awq"]
 PRUNERS = ["sparsegpt", "wanda", "magnitude"]
@@ -52,6 +55,11 @@ class DataFlags:
 
     dataset: list[str] = flag([], "hub names, files, folders or globs; without one the model writes its own text")
     dataset_weights: list[float] = flag([], "each dataset's share of the mix")
+    own_text_share: float | None = flag(
+        None,
+        "share of the model's own text in calibration and distillation (default: 0.25 beside one dataset)",
+        at_least=0,
+    )
     dataset_config: str | None = flag(None, "a hub dataset's configuration")
     dataset_split: str | None = flag(None, "the split to train on")
     eval_dataset: list[str] = flag([], "as --dataset; without one a small part of that is held out")
@@ -204,6 +212,8 @@ class Settings(SparseTrainingFlags, PruningFlags, DistillationFlags, StageFlags)
     global_batch_size: int = 0
     ramps_scales: bool = False
     eval_size_is_each: bool = True
+    own_text_size: Sequence[int] = ()
+    own_text_is_varied: bool = True
 
     def __init__(self, **values: Any) -> None:
         vars(self).update(vars(StageFlags()) | values)
@@ -217,10 +227,24 @@ class Settings(SparseTrainingFlags, PruningFlags, DistillationFlags, StageFlags)
         return self.model_max_length if self.packing and self.dataset else None
 
     @property
+    def is_demo(self) -> bool:
+        return not (self.dataset or self.train_size) and self.own_text_size[0] <= OWN_TEXT_SIZE["cpu"][0]
+
+    @property
+    def own_length(self) -> int:
+        return min(self.own_text_size[1], self.model_max_length)
+
+    @property
     def own_rows(self) -> dict[str, int]:
-        """Of each split, if the model has to write them."""
-        to_score = self.eval_size or OWN_EVAL_ROWS
-        return {"train": self.train_size or OWN_TRAIN_ROWS, "eval": to_score * (self.do_eval and not self.eval_dataset)}
+        """Of each split, if there is no --dataset."""
+        to_score = self.eval_size or max(self.own_text_size[0] // 32, 16)
+        to_train = self.train_size or self.own_text_size[0]
+        return {"train": to_train, "eval": to_score * (self.do_eval and not self.eval_dataset)}
+
+    def own_rows_beside(self, tokens: int) -> int:
+        """How many make --own_text_share of the whole, beside this much of the user's text."""
+        share = self.own_text_share or 0
+        return math.ceil(tokens * share / (1 - share) / self.own_length)
 
     def having(self, **values: Any) -> "Settings":
         return Settings(**vars(self) | values)

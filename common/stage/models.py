@@ -1,22 +1,17 @@
 """A run's models: calibrated into `start/`, loaded to train or to teach, made to write text, or read for export."""
 
-import gc
-import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from functools import partial, reduce
-from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ..calibration.blocks import Findings, calibrate_blocks, with_findings
 from ..calibration.layers import SOLVERS, Calibration
-from ..data.batches import chosen_rows, dealt, in_batches, openings
+from ..data.batches import chosen_rows, in_batches, openings
 from ..data.rows import added_prefix
-from ..data.sources import cache_folder
 from ..exports.coded_model import CodedModel
 from ..model.language_model import LanguageModel
 from ..model.loading import Placement, Trained, load_sharded
@@ -28,25 +23,21 @@ from ..storage.stage_files import LAYERS, as_planned, plan_from_json, with_fresh
 from ..storage.tensor_files import TensorFiles, write_file
 from ..system.compiling import agree_on_compiling
 from ..system.errors import UserError
-from ..system.files import holding, read_json, write_json, write_text
+from ..system.files import holding, read_json, write_json
 from ..system.ranks import (
     gather,
     joined,
     on_main,
-    progress_bar,
     rank,
     say,
-    stop_if_requested,
     together,
     waiting_at_most,
     world_size,
 )
 from ..training.steady_codes import away_from_edges
-from .flags import OWN_ROW_TOKENS, ModelFlags, Settings
+from .flags import ModelFlags, Settings
 from .report import describe_plan, kinds_of_layers
 from .run import Run
-
-_ROWS_AT_ONCE = 64
 
 
 def load_model(run: Run) -> LanguageModel:
@@ -166,6 +157,7 @@ def _batches(run: Run, how: Calibration) -> list[Tensor]:
     if len(documents) < flags.calib_size:
         say(f"--calib_size {flags.calib_size} is lowered to {len(documents)}, the rows that there are.")
     rows = chosen_rows(documents, flags.calib_size, flags.seed)
+    rows += chosen_rows(run.data.own, flags.own_rows_beside(sum(map(len, rows))), flags.seed)
     more = openings(rows, added_prefix(run.input.tokenizer), flags.seed) if how.solves_codes else []
     return in_batches(rows + more)
 
@@ -193,49 +185,3 @@ def calibrated_errors(run: Run) -> dict[str, float]:
         return {name: error for findings in _findings(run) for name, error in findings.output_errors.items()}
     layers = read_json(run.input.folder / LAYERS) if (run.input.folder / LAYERS).exists() else {}
     return {name: layer["output_error"] for name, layer in layers.items() if layer.get("output_error") is not None}
-
-
-def with_own_text(run: Run) -> Settings:
-    """With no --dataset, the original writes its own text (Liu et al., LLM-QAT). Returns flags that name it as data.
-
-    The run keeps a copy, since other hardware would sample other text.
-    """
-    flags, original, rows = run.flags, run.original, run.flags.own_rows
-    length = min(OWN_ROW_TOKENS, flags.model_max_length)
-    identity = [original.name, original.fingerprint(), str(original.config.dtype), flags.seed, length]
-    cache = cache_folder(flags.cache_dir) / "own-text" / hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:24]
-    kept = {split: run.folder / "own-text" / f"{split}.jsonl" for split in rows if rows[split]}
-    cached = {split: cache / f"{split}-{rows[split]}.jsonl" for split in kept}
-
-    if missing := on_main(lambda: {s: rows[s] for s in kept if not (kept[s].exists() or cached[s].exists())}):
-        written = _write_rows(load_frozen(original, flags), run.input.tokenizer, missing, length, flags.seed)
-        gc.collect()  # FSDP2's reference cycles would keep the model
-        for split in missing:
-            on_main(partial(write_text, cached[split], written[split]))
-    for split in on_main(lambda: [each for each in kept if not kept[each].exists()]):
-        on_main(partial(write_text, kept[split], on_main(cached[split].read_text)))
-    eval_dataset = [str(kept["eval"])] if "eval" in kept else flags.eval_dataset
-    return flags.having(dataset=[str(kept["train"])], eval_dataset=eval_dataset)
-
-
-def _write_rows(model: LanguageModel, tokenizer: Any, rows: dict[str, int], length: int, seed: int) -> dict[str, str]:
-    """Each split as JSON lines. Batches are cut and seeded the same way for any number of ranks."""
-    jobs = [(split, start) for split in rows for start in range(0, rows[split], _ROWS_AT_ONCE)]
-    ordinary = np.setdiff1d(np.arange(len(tokenizer)), list(tokenizer.added_tokens_decoder))
-    opening, how = added_prefix(tokenizer)[: length - 2], Sampling(length, length, vocabulary=len(tokenizer))
-
-    done, turns = {}, dealt(jobs, 1)
-    with progress_bar("writing text", len(turns) * (length - len(opening) - 1)) as progress:
-        for mine in turns:
-            split, start = (mine or jobs)[0]
-            random = np.random.RandomState([seed, split == "eval", start])
-            # A random first token spreads the rows over topics.
-            firsts = random.choice(ordinary, min(_ROWS_AT_ONCE, rows[split] - start) if mine else 0).tolist()
-            for answers in sample_tokens(model, [[*opening, first] for first in firsts], how, random.rand):  # noqa: B007
-                stop_if_requested()
-                progress.update()
-            if mine:
-                lines = ({"input_ids": [*opening, first, *rest]} for first, rest in zip(firsts, answers, strict=True))
-                done[split, start] = "".join(json.dumps(line) + "\n" for line in lines)
-    done = {job: text for part in gather(done) for job, text in part.items()}
-    return {split: "".join(done[job] for job in jobs if job[0] == split) for split in rows}

@@ -15,7 +15,7 @@ from ..storage.model_folder import ModelFolder
 from ..system.device import device
 from ..system.ranks import world_size
 from .command_line import command_for
-from .flags import OWN_ROW_TOKENS, Settings
+from .flags import Settings
 from .run import Run
 
 _FIGURES = ("loss", "perplexity", "kl", "kl_p99", "agreement")
@@ -38,10 +38,15 @@ def describe_work(run: Run, writes_text: bool) -> str:
     lines += [describe_plan(run, run.plan)] if run.plan.is_quantized or run.plan.masks else []
     lines += [run.data.summary] if run.data.summary else []
     if writes_text:
-        rows, length = flags.own_rows, min(OWN_ROW_TOKENS, flags.model_max_length)
+        rows, length = flags.own_rows, flags.own_length
         size = f"{rows['train']} rows of {length} tokens, and {rows['eval']} more to evaluate on"
-        advice = " That is demo-sized: for a real run, raise --train_size or give a --dataset." * (not flags.train_size)
+        advice = " That is demo-sized: for a real run, raise --train_size or give a --dataset." * flags.is_demo
         lines.append(f"No --dataset, so the original model writes its own text: {size}.{advice}")
+    if flags.own_text_share:
+        uses = " and ".join(["calibration"] * bool(run.calibration) + ["distillation"] * bool(run.teacher))
+        lines.append(
+            f"The model's own text is up to {flags.own_text_share:.0%} of the tokens in {uses} (--own_text_share)."
+        )
     if flags.do_train:
         rates = f"{flags.learning_rate:g}, and {flags.scale_learning_rate:g} for the scales"
         rates = rates if run.plan.is_quantized else f"{flags.learning_rate:g}"

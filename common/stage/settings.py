@@ -8,8 +8,10 @@ import math
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from ..calibration.layers import Calibration
-from ..data.batches import TrainingRows, chosen_rows
+from ..data.batches import TrainingRows, shuffled
 from ..data.rows import added_prefix
 from ..data.selection import Data
 from ..quant.plan import Plan
@@ -17,14 +19,16 @@ from ..schemes.modifiers import StageRecipe
 from ..schemes.presets import parse_sparsity
 from ..schemes.rules import Scheme
 from ..storage.model_folder import ModelFolder
+from ..system.device import device, kind_of
 from ..system.errors import UserError, require
 from ..system.ranks import say, world_size
 from ..training.loop import Training
 from ..training.pruning import MaskSchedule
-from .flags import OWN_ROW_TOKENS, ModelFlags, Settings, documented_fields, name_of_script, output_dir_of
+from .flags import OWN_TEXT_SIZE, ModelFlags, Settings, documented_fields, name_of_script, output_dir_of
 
 _TOKENS_TO_RECONSTRUCT = 8192
 _RIDING_SCALE_RATE = 2e-3
+_OWN_TEXT_SHARE = 0.25
 _ONLY_WITH = {
     "lora": ["lora_rank", "lora_alpha", "lora_target_modules"],
     "teacher_model": ["temperature", "label_loss_weight", "block_loss_weight"],
@@ -58,7 +62,7 @@ def as_asked(flags: ModelFlags, recipe: StageRecipe) -> Settings:
             values[name] = next((value for condition, value in when.items() if condition in facts), values[name])
     values["do_train"] = "do_train" in declared and values["do_train"]
     values |= {"set_explicitly": frozenset(explicit), "chosen": frozenset(explicit | own_defaults)}
-    asked = Settings(**values, taken=tuple(declared))
+    asked = Settings(**values, taken=tuple(declared), own_text_size=OWN_TEXT_SIZE[kind_of(device())])
     _check(asked)
     return asked
 
@@ -69,6 +73,9 @@ def _check(flags: Settings) -> None:
     for name, limit in (("label_loss_weight", 1), ("adam_beta1", 1 - 1e-9), ("adam_beta2", 1 - 1e-9)):
         if getattr(flags, name) > limit:
             raise UserError(f"--{name} {getattr(flags, name)} is too large. Give a value between 0 and 1.")
+    if (flags.own_text_share or 0) > 0.9:
+        fix = "Give at most 0.9, or leave --dataset out to use nothing else."
+        raise UserError(f"--own_text_share {flags.own_text_share} is too large. {fix}")
     for needed, names in _ONLY_WITH.items():
         for name in flags.given.intersection(names):
             if not getattr(flags, needed) and getattr(flags, name) != getattr(Settings(), name):
@@ -130,17 +137,50 @@ def for_compression(
     return flags.having(**decided, global_batch_size=flags.global_batch_size or split * world_size())
 
 
+def calibration_tokens(flags: Settings, data: Data) -> int:
+    """Without the own text that is mixed in."""
+    if flags.dataset or (flags.eval_dataset and not flags.do_train):
+        lengths = data.for_calibration.lengths
+        return int(lengths[shuffled(len(lengths), flags.seed)[: flags.calib_size]].sum())
+    return min(flags.calib_size, flags.own_rows["train"]) * flags.own_length
+
+
 def _default_algorithm(flags: Settings, data: Data) -> str:
     """Reconstruction takes longer than GPTQ alone, and someone who gives little text or none is trying things out."""
-    if flags.dataset or (flags.eval_dataset and not flags.do_train):
-        tokens = sum(map(len, chosen_rows(data.for_calibration, flags.calib_size, flags.seed)))
-    else:
-        tokens = min(flags.calib_size, flags.train_size) * min(OWN_ROW_TOKENS, flags.model_max_length)
+    is_demo = flags.is_demo and (flags.do_train or not flags.eval_dataset)
+    tokens = 0 if is_demo else calibration_tokens(flags, data)
     if tokens >= _TOKENS_TO_RECONSTRUCT:
         return "reconstruct"
     why = f"There are {tokens:,} tokens, under {_TOKENS_TO_RECONSTRUCT:,}" if tokens else "The text is demo-sized"
     say(f"{why}, so calibration is gptq. --calib_algorithm reconstruct is slower and more accurate.")
     return "gptq"
+
+
+def with_own_text_share(flags: Settings, data: Data, calibration: Calibration | None, plan: Plan) -> Settings:
+    """One data set counts as narrow. Several are a mix that the user made, and a recipe means what its tool means."""
+    distils = bool(flags.teacher_model and flags.do_train)
+    obstacles = {
+        "there is no --dataset to mix it into": not flags.dataset,
+        "this run neither calibrates on text nor distils": not (
+            distils or (calibration and calibration.reads_data(plan))
+        ),
+        "a stream to distil on cannot be mixed": distils and flags.streaming,
+        "the model's own text has no columns to keep": distils and flags.keep_columns,
+    }
+    obstacle = next(filter(obstacles.get, obstacles), None)
+    if flags.own_text_share and obstacle:
+        raise UserError(f"--own_text_share {flags.own_text_share} cannot be used: {obstacle}. Leave it out.")
+    if flags.own_text_share is not None:
+        return flags
+    is_narrow = len(flags.dataset) == 1 and not flags.recipe and data.train.lengths.sum() >= _TOKENS_TO_RECONSTRUCT
+    is_ours = plan.is_quantized and (distils or flags.calib_algorithm == "reconstruct")
+    return flags.having(own_text_share=_OWN_TEXT_SHARE if is_narrow and is_ours and not obstacle else 0.0)
+
+
+def training_rows(flags: Settings, data: Data) -> TrainingRows:
+    """Own text is mixed in only where a teacher says what to learn from it."""
+    own = flags.own_rows_beside(int(data.train.lengths.sum())) if flags.teacher_model else 0
+    return TrainingRows(data, flags.seed, flags.row_length, flags.global_batch_size, np.full(own, flags.own_length))
 
 
 def calibration_for(
@@ -166,7 +206,7 @@ def training_for(
         if flags.recipe:
             say(f"For the recipe, the stream counts as one epoch of --max_steps {flags.max_steps}.")
     elif flags.dataset:
-        per_epoch = TrainingRows(data, flags.seed, flags.row_length, flags.global_batch_size).steps_per_epoch
+        per_epoch = training_rows(flags, data).steps_per_epoch
     else:
         per_epoch = math.ceil(flags.own_rows["train"] / flags.global_batch_size)
     steps = flags.max_steps if flags.max_steps > 0 else math.ceil(flags.num_train_epochs * per_epoch)

@@ -10,8 +10,9 @@ from ..quant.plan import Plan
 from ..system.device import LOGITS_PER_CHUNK, device, kind_of
 from ..system.files import existing_parent
 from ..system.ranks import warn, world_size
-from .flags import OWN_ROW_TOKENS, Settings
+from .flags import Settings
 from .run import Run
+from .settings import calibration_tokens
 
 
 class Needs(NamedTuple):
@@ -91,17 +92,12 @@ def estimate(
 
 
 def needs_of(run: Run) -> Needs:
-    lengths = run.data.for_calibration.lengths
-    row = run.flags.row_length or (int(lengths.max()) if run.flags.dataset else OWN_ROW_TOKENS)
-    rows = run.flags.per_device_train_batch_size if run.flags.do_train else run.flags.per_device_eval_batch_size
-    teacher = run.teacher.skeleton if run.teacher else None
-    read = (
-        int(lengths.mean() * min(run.flags.calib_size, len(lengths)))
-        if len(lengths)
-        else run.flags.calib_size * OWN_ROW_TOKENS
-    )
-    rest = kind_of(device()), (read if run.calibration.reads_data(run.plan) else 1) if run.calibration else 0
-    return estimate(run.input.skeleton, run.plan, run.flags, world_size(), rows * row, teacher, *rest)
+    flags, teacher = run.flags, run.teacher.skeleton if run.teacher else None
+    row = flags.row_length or (int(run.data.train.lengths.max()) if flags.dataset else flags.own_length)
+    rows = flags.per_device_train_batch_size if flags.do_train else flags.per_device_eval_batch_size
+    read = round(calibration_tokens(flags, run.data) / (1 - (flags.own_text_share or 0)))
+    read = (read if run.calibration.reads_data(run.plan) else 1) if run.calibration else 0
+    return estimate(run.input.skeleton, run.plan, flags, world_size(), rows * row, teacher, kind_of(device()), read)
 
 
 def disk_bytes(run: Run) -> float:

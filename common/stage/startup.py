@@ -27,11 +27,20 @@ from ..system.ranks import joined, on_main, say, together
 from . import resuming
 from .flags import DECIDED, ModelFlags, Settings, output_dir_of
 from .layer_plan import layers_to_prune, make_plan, warn_of_unkept_zeros
-from .models import with_own_text
+from .own_text import own_text_files
 from .report import closing_words, describe_start, describe_work
 from .resuming import clear_results
 from .run import Run
-from .settings import as_asked, calibration_for, for_compression, for_model, is_gradual, training_for
+from .settings import (
+    as_asked,
+    calibration_for,
+    calibration_tokens,
+    for_compression,
+    for_model,
+    is_gradual,
+    training_for,
+    with_own_text_share,
+)
 from .sizing import describe_needs, warn_if_disk_is_short
 
 _FOR_THE_RECIPE_ALONE = ("sparsity", "prune_algorithm", "prune_steps", "quant_cfg", "ignore", "group_size")
@@ -77,7 +86,21 @@ def open_run(script_flags: ModelFlags, recipe: StageRecipe | None = None) -> Run
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.use_deterministic_algorithms(True)
         set_compiling(flags.torch_compile)
-        return replace(run, data=_read_data(with_own_text(run), run.input)) if writes_text else run
+        return replace(run, data=_with_own_text(run)) if writes_text or run.flags.own_text_share else run
+
+
+def _with_own_text(run: Run) -> Data:
+    flags = run.flags
+    if not flags.dataset:
+        files = own_text_files(run, flags.own_rows)
+        to_score = [files["eval"]] if "eval" in files else flags.eval_dataset
+        return _read_data(flags.having(dataset=[files["train"]], eval_dataset=to_score), run.input)
+    tokens = int(run.data.train.lengths.sum()) if run.teacher else calibration_tokens(flags, run.data)
+    files = own_text_files(run, {"train": min(flags.own_rows_beside(tokens), flags.own_text_size[0])})
+    plain = Settings(
+        dataset=[files["train"]], do_eval=False, model_max_length=flags.own_length, cache_dir=flags.cache_dir
+    )
+    return replace(run.data, own=_read_data(plain, run.input).train)
 
 
 def _decide(flags: Settings, recipe: StageRecipe, asked: Settings, earlier: dict[str, Any] | None) -> Run:
@@ -93,6 +116,7 @@ def _decide(flags: Settings, recipe: StageRecipe, asked: Settings, earlier: dict
     flags = for_compression(flags, plan, scheme, is_gradual(flags, recipe), data, teacher is original)
 
     calibration = calibration_for(flags, recipe, model, pruned, quantizes=scheme is not None)
+    flags = with_own_text_share(flags, data, calibration, plan)
     training = training_for(flags, recipe, data, plan, pruned, teacher is original)
 
     used = {"script": flags.script_name} | {name: getattr(flags, name) for name in flags.taken}

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..data.batches import TrainingRows, dealt
+from ..data.batches import dealt
 from ..model.architecture import find_blocks
 from ..model.batch import Batch
 from ..model.language_model import LanguageModel
@@ -29,6 +29,7 @@ from .log import Log
 from .models import starting_weights
 from .run import Run
 from .saving import checkpoints_of
+from .settings import training_rows
 
 # Returns this batch's share of the step's "loss", and of any other terms to log. Shares are summed over batches and
 # ranks, so divide by batch.step_tokens or batch.step_labels, and not by the batch's own size.
@@ -65,7 +66,7 @@ def steps(
         optimizers, how, checkpoints = [], replace(run.training, steps=0), None
     else:
         how, checkpoints = run.training, checkpoints_of(run, model)
-    order = TrainingRows(run.data, flags.seed, flags.row_length, flags.global_batch_size)
+    order = training_rows(flags, run.data)
     progress = read_progress(run.checkpoint) if checkpoints and run.checkpoint else Progress()
     reasons = {each: _why_eager(run, each) for each in (model, teacher) if each}
     blocks = [block for each, why in reasons.items() if not why for block in find_blocks(each.model)[1]]

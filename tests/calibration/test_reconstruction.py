@@ -16,7 +16,8 @@ from common.calibration.sweep import Sweep
 from common.data.batches import in_batches, openings
 from common.system.device import device
 
-ENOUGH = ("--calib_size", 800, "--eval_size", 24)
+ALIKE = ("--eval_size", 24, "--own_text_share", 0)  # so that both algorithms see the same text
+ENOUGH = ("--calib_size", 800, *ALIKE)
 
 
 @pytest.mark.parametrize(
@@ -110,7 +111,7 @@ def test_outliers_cost_less_and_only_weights_alone_get_negative_scales(scheme, i
         for letter in "qkv":
             stored[f"{block}.self_attn.{letter}_proj.weight"][:, 5] /= 64
     save_file(stored, file, {"format": "pt"})
-    flags = ("--quant_cfg", scheme, "--calib_size", 64, "--eval_size", 24, "--calib_algorithm")
+    flags = ("--quant_cfg", scheme, "--calib_size", 64, *ALIKE, "--calib_algorithm")
     for name in ("gptq", "reconstruct"):
         stage("calibrate", file.parent, much_text, tmp_path / name, *flags, name)
         scales = [scale for key, scale in tensors(tmp_path / name).items() if key.endswith(".scale")]
@@ -119,7 +120,7 @@ def test_outliers_cost_less_and_only_weights_alone_get_negative_scales(scheme, i
 
 
 def test_a_single_short_row_does_no_harm(llama, much_text, tmp_path):
-    flags = ("--quant_cfg", "INT4_W", "--calib_size", 1, "--eval_size", 24)
+    flags = ("--quant_cfg", "INT4_W", "--calib_size", 1, *ALIKE)
     for name in ("gptq", "reconstruct"):
         stage("calibrate", llama, much_text, tmp_path / name, *flags, "--calib_algorithm", name, ranks=2)
     assert metrics(tmp_path / "reconstruct")["final"]["kl"] < 1.1 * metrics(tmp_path / "gptq")["final"]["kl"]

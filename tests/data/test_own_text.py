@@ -1,0 +1,100 @@
+"""The text that a model writes for itself, and its share beside the user's."""
+
+import json
+
+import pytest
+import tiny
+from running import log, run
+from stages import arguments, assert_refused, copy_of, differing, stage, start
+
+from common.data.own_prompts import Prompts
+
+
+def beginnings(tokenizer, length):
+    prompts = Prompts(tokenizer, length, is_varied=True)
+    return [prompts(row / 300, prompts.ordinary[row]) for row in range(300)]
+
+
+def test_prompts_cover_what_a_model_is_used_for():
+    tokenizer = tiny.make_tokenizer()
+    texts = list(map(tokenizer.decode, beginnings(tokenizer, 512)))
+    assert len(set(texts)) > 250
+    for mark in ("def ", "Solve for x", "лет", "<tools>", "<|im_start|>user\nWrite"):
+        assert any(mark in text for text in texts), mark
+    assert all(text.endswith("<|im_start|>assistant\n") for text in texts if "<|im_start|>user" in text)
+
+
+@pytest.mark.parametrize("template", [None, "{{ raise_exception('no') }}", tiny.CHAT_TEMPLATE])
+@pytest.mark.parametrize("length", [2, 9, 64])
+def test_every_prompt_leaves_room_whatever_the_template(template, length, capsys):
+    assert all(0 < len(ids) <= length * 3 / 4 for ids in beginnings(tiny.make_tokenizer(template), length))
+    assert ("chat template fails" in capsys.readouterr().err) == ("raise" in (template or ""))
+
+
+def test_own_text_takes_its_share_of_an_epoch_and_no_row_of_the_users_is_lost(llama, much_text, tmp_path):
+    count = """
+            for document in batch.documents:
+                terms[document.source == str(flags.dataset[0])] += len(document.ids)
+            step.record({"loss": terms["loss"], "given": terms[True], "own": terms[False]})"""
+    zeros = (
+        "terms = loss(run, student, teacher, batch)",
+        "terms = loss(run, student, teacher, batch) | {True: 0, False: 0}",
+    )
+    script = copy_of("qad.py", tmp_path, zeros, ("\n            step.record(terms)", count))
+    flags = ("--quant_cfg", "INT4_W", "--calib_algorithm", "max", "--train_size", 300, "--do_eval", "false")
+    result = run(script, *arguments(llama, much_text, tmp_path / "out", *flags, "--per_device_train_batch_size", 64))
+    given, own = (sum(line[name] for line in log(tmp_path / "out")) for name in ("given", "own"))
+    assert given == 300 * 32 and own / (own + given) == pytest.approx(0.25, abs=0.01)
+    assert "own text is up to 25% of the tokens" in result.stdout
+
+
+def test_a_mixed_run_resumes_exactly_without_the_cache(llama, much_text, tmp_path):
+    flags = ("--quant_cfg", "INT4_W", "--train_size", 40, "--do_eval", "false", "--max_steps", 6, "--save_steps", 1)
+    for name, share in (("whole", 0.5), ("none", 0)):
+        stage("qad", llama, much_text, tmp_path / name, *flags, "--own_text_share", share)
+    job = start("qad", llama, much_text, tmp_path / "killed", *flags, "--own_text_share", 0.5)
+    job.wait_until((tmp_path / "killed/checkpoint-2").exists)
+    job.kill()
+    rows = (tmp_path / "killed/own-text/train.jsonl").read_text().splitlines()
+    assert [len(json.loads(row)["input_ids"]) for row in rows] == [64] * 20
+    again = ("--own_text_share", 0.5, "--cache_dir", tmp_path / "empty")
+    assert "writing text" not in stage("qad", llama, much_text, tmp_path / "killed", *flags, *again).stderr
+    assert not differing(tmp_path / "whole", tmp_path / "killed") and differing(tmp_path / "whole", tmp_path / "none")
+
+
+def test_calibration_on_narrow_text_keeps_more_of_other_text_with_its_own(llama, tmp_path):
+    narrow = tiny.write_jsonl(tmp_path / "narrow.jsonl", [{"input_ids": [5, 6, 7, 8] * 16}] * 40)
+    other = tiny.write_jsonl(tmp_path / "other.jsonl", [{"input_ids": list(range(at, 300, 7))} for at in range(3, 10)])
+    flags = ("--quant_cfg", "INT3_W", "--calib_algorithm", "reconstruct", "--eval_dataset", other, "--calib_size", 40)
+    for share in (0, 0.25):
+        stage("calibrate", llama, narrow, tmp_path / str(share), *flags, "--own_text_share", share)
+    alone, mixed = (log(tmp_path / name, "eval_kl")[0]["eval_kl"] for name in ("0", "0.25"))
+    assert mixed < 0.9 * alone
+
+
+@pytest.mark.parametrize(
+    ("script", "sets", "flags", "is_mixed"),
+    [
+        ("calibrate", 1, ("--calib_size", 256), True),
+        ("calibrate", 1, ("--calib_size", 256, "--calib_algorithm", "gptq"), False),
+        ("qad", 2, (), False),
+        ("qad", 1, ("--train_size", 100), False),
+        ("qad", 1, ("--streaming", "--max_steps", 2, "--calib_size", 300), False),
+    ],
+)
+def test_one_data_set_is_widened_by_default(script, sets, flags, is_mixed, llama, much_text, text, tmp_path):
+    flags += ("--quant_cfg", "INT4_W", "--dry_run", *("--dataset", text) * (sets - 1))
+    assert ("--own_text_share" in stage(script, llama, much_text, tmp_path / "out", *flags).stdout) == is_mixed
+
+
+@pytest.mark.parametrize(
+    ("script", "flags", "words"),
+    [
+        ("qad", (1,), "too large"),
+        ("qad", (0.5, "--streaming", "--max_steps", 2), "stream"),
+        ("qat", (0.5, "--calib_algorithm", "max"), "neither calibrates on text nor distils"),
+    ],
+)
+def test_a_share_that_cannot_be_used_is_refused(script, flags, words, llama, text, tmp_path):
+    result = stage(script, llama, text, tmp_path / "out", "--quant_cfg", "INT4_W", "--own_text_share", *flags, ok=False)
+    assert_refused(result, "--own_text_share", words)
