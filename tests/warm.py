@@ -3,6 +3,7 @@
 import gc
 import sys
 
+import compressed_tensors.compressors  # noqa: F401
 import peft  # noqa: F401
 import torch._dynamo  # noqa: F401
 import transformers.models.llama.modeling_llama  # noqa: F401

@@ -88,6 +88,7 @@ class LanguageModel(nn.Module):
         self.chunks_logits = "logits_to_keep" in accepted
         self.takes_positions = self.packs = "position_ids" in accepted
         self.by_boundaries, self.longest = False, longest  # of a document
+        self.caches: bool | None = None  # until it first samples
         self.routers = find_routers(model) if self.router_weight else {}
         for router in self.routers:
             router.register_forward_hook(_keep_output)

@@ -60,16 +60,9 @@ class Evidence:
     def record_answers(self) -> None:
         """A run that resumed after its last evaluation has yet to ask the original."""
         if self.prompts:
-            prompts = map(self.run.input.tokenizer.decode, self.prompts)
-            texts = zip(
-                prompts,
-                self.original_answers or self._answers(self._original()),
-                self._answers(self.model),
-                strict=True,
-            )
-            self.run.metrics["answers"] = [
-                dict(zip(("prompt", "original", "final"), each, strict=True)) for each in texts
-            ]
+            decode, theirs = self.run.input.tokenizer.decode, self.original_answers or self._answers(self._original())
+            texts = zip(map(decode, self.prompts), theirs, self._answers(self.model), strict=True)
+            self.run.metrics["answers"] = [{"prompt": p, "original": o, "final": f} for p, o, f in texts]
 
 
 def _prompts(run: Run) -> list[list[int]]:
@@ -77,9 +70,8 @@ def _prompts(run: Run) -> list[list[int]]:
     rows, wanted = run.data.eval, run.flags.eval_answers
     in_turn = chain.from_iterable(zip_longest(*(each[:wanted] for each in rows.by_source.values())))
     documents = [rows[index] for index in islice((index for index in in_turn if index is not None), wanted)]
-    return [
-        (d.prompt if len(d.prompt) > 1 else d.ids[: min(len(d.ids) // 2, _OPENING_TOKENS)]).tolist() for d in documents
-    ]
+    openings = [document.ids[: min(len(document.ids) // 2, _OPENING_TOKENS)] for document in documents]
+    return [(d.prompt if len(d.prompt) > 1 else ids).tolist() for d, ids in zip(documents, openings, strict=True)]
 
 
 def record_figures(run: Run, moment: str, figures: Figures) -> None:

@@ -61,7 +61,7 @@ def _write_rows(model: LanguageModel, prompts: Prompts, rows: dict[str, int], se
                 progress.update()
             progress.update(turn * prompts.length - progress.n)  # the prompts' tokens
             if mine:
-                lines = ({"input_ids": first + rest} for first, rest in zip(beginnings, answers, strict=True))
+                lines = map(prompts.row, beginnings, answers)
                 done[split, start] = "".join(json.dumps(line) + "\n" for line in lines)
     done = {job: text for part in gather(done) for job, text in part.items()}
     return {split: "".join(done[job] for job in jobs if job[0] == split) for split in rows}

@@ -158,12 +158,10 @@ def _default_algorithm(flags: Settings, data: Data) -> str:
 
 def with_own_text_share(flags: Settings, data: Data, calibration: Calibration | None, plan: Plan) -> Settings:
     """One data set counts as narrow. Several are a mix that the user made, and a recipe means what its tool means."""
-    distils = bool(flags.teacher_model and flags.do_train)
+    distils, calibrates = flags.teacher_model and flags.do_train, calibration and calibration.reads_data(plan)
     obstacles = {
         "there is no --dataset to mix it into": not flags.dataset,
-        "this run neither calibrates on text nor distils": not (
-            distils or (calibration and calibration.reads_data(plan))
-        ),
+        "this run neither calibrates on text nor distils": not (distils or calibrates),
         "a stream to distil on cannot be mixed": distils and flags.streaming,
         "the model's own text has no columns to keep": distils and flags.keep_columns,
     }

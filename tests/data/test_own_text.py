@@ -57,6 +57,7 @@ def test_a_mixed_run_resumes_exactly_without_the_cache(llama, much_text, tmp_pat
     job.kill()
     rows = (tmp_path / "killed/own-text/train.jsonl").read_text().splitlines()
     assert [len(json.loads(row)["input_ids"]) for row in rows] == [64] * 20
+    assert json.loads(rows[-1])["labels"][:48] == [-100] * 48 and "labels" not in rows[0]  # a request, and prose
     again = ("--own_text_share", 0.5, "--cache_dir", tmp_path / "empty")
     assert "writing text" not in stage("qad", llama, much_text, tmp_path / "killed", *flags, *again).stderr
     assert not differing(tmp_path / "whole", tmp_path / "killed") and differing(tmp_path / "whole", tmp_path / "none")

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from running import log, metrics
-from stages import export, stage
+from running import log, metrics, run
+from stages import arguments, copy_of, export, stage
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 
@@ -78,3 +78,28 @@ def test_a_released_run_keeps_its_evaluation_rows_and_its_balancing_loss(text, s
         path.write_text(whole.read_text())
     assert "Evaluation data: 4 rows" in stage("qad", model, text, out, *flags).stdout
     assert log(out)[-1]["loss"] > log(out)[-1]["distill_loss"] + 0.5
+
+
+def test_a_model_whose_cache_fails_gives_the_same_answers(llama, text, tmp_path):
+    broken = """
+    for model in (student, teacher):
+        model.model.model.layers[1].register_forward_pre_hook(
+            lambda _, __, named: 1 / 0 if named.get("use_cache") else None, with_kwargs=True
+        )
+    groups = """
+    flags = (
+        "--quant_cfg",
+        "INT4_W",
+        "--calib_algorithm",
+        "max",
+        "--bf16",
+        "false",
+        "--max_steps",
+        1,
+        "--eval_answers",
+        3,
+    )
+    script = copy_of("qad.py", tmp_path, ("\n    groups = ", broken))
+    assert "fails with a cache" in run(script, *arguments(llama, text, tmp_path / "slow", *flags), ranks=2).stderr
+    stage("qad", llama, text, tmp_path / "cached", *flags, ranks=2)
+    assert metrics(tmp_path / "slow")["answers"] == metrics(tmp_path / "cached")["answers"] != []
