@@ -169,7 +169,7 @@ def test_the_dry_run_counts_calibrations_activations_and_a_mask(tmp_path):
 
     def gigabytes(*flags):
         flags += ("--quant_cfg", "INT4_W", "--model_max_length", 8192, "--do_eval", "false", "--dry_run")
-        said = stage("qat", model, data, tmp_path / "out", *flags).stdout
+        said = stage("qat", model, data, tmp_path / "out", *flags, "--own_text_share", 0).stdout
         return [float(re.search(rf"([.\d]+) GB {what}", said)[1]) for what in ("of activations", "to work in")]
 
     on_host, by_boundaries = gigabytes()
