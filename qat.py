@@ -5,7 +5,8 @@
     python qat.py --model_name_or_path out/calibrate --dataset my_chats.jsonl
 
 A model that is not yet quantized is calibrated first. Use this to teach the model a task while it is being
-compressed. To keep it as close as possible to what it was, use qad.py.
+compressed. To keep it as close as possible to what it was, use qad.py. With no --dataset there are no labels worth
+learning, so the model learns the original's predictions, on text that the original writes.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ if TYPE_CHECKING:  # importing torch here would make --help wait for it
 
 @dataclass
 class Flags(common.StageFlags):
-    pass
+    teacher_model: str | None = None  # no flag: `main` decides
 
 
 def loss(model: common.LanguageModel, batch: common.Batch) -> dict[str, Tensor]:
@@ -34,12 +35,16 @@ def train(run: common.Run) -> None:
     from torch.optim import AdamW
 
     common.calibrate(run)
-    flags, model = run.flags, common.load_model(run)
+    flags, model, teacher = run.flags, common.load_model(run), common.load_teacher(run)
     groups = common.parameter_groups(run, model)
     optimizer = AdamW(groups, betas=(flags.adam_beta1, flags.adam_beta2), eps=flags.adam_epsilon, fused=True)
-    for step in common.steps(run, model, optimizer):  # resumes; evaluates, logs and saves between steps
+    for step in common.steps(run, model, optimizer, teacher):  # resumes; evaluates, logs and saves between steps
         for batch in step.batches:
-            terms = loss(model, batch)
+            if teacher:
+                target = teacher(batch)
+                terms = common.distillation_loss(model(batch), target, batch, flags)
+            else:
+                terms = loss(model, batch)
             terms["loss"].backward()
             step.record(terms)
         if step.clip_gradients():  # false on every rank if one was not finite
@@ -50,6 +55,8 @@ def train(run: common.Run) -> None:
 
 def main(**keywords: Any) -> None:
     flags = common.parse_flags(Flags, **keywords)
+    if flags.do_train and not flags.dataset:
+        flags.teacher_model = "self"
     if run := common.open_run(flags):  # None after --dry_run, or when already finished
         train(run)
 

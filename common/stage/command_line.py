@@ -66,7 +66,7 @@ _ANSWERS = {
     "enable_jit_checkpoint": "SIGTERM and SIGUSR1 always save a checkpoint. Leave it out.",
     "ignore_data_skip": "A resume always goes on with the next rows. Leave it out.",
     "use_cache": "Training uses no cache, and the saved config keeps the model's own setting. Leave it out.",
-    "distill": "The script decides that: qad.py distils, and qat.py does not. Leave it out.",
+    "distill": "The script decides that: qad.py distils, and qat.py learns labels. Leave it out.",
     "pyt_ckpt_path export_path": "Use export.py's --model_name_or_path and --output_dir.",
     "save_safetensors save_only_model save_on_each_node": "Results are always safetensors, and checkpoints always "
     "hold all that a resume needs. Leave it out.",

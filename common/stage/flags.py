@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 OWN_TEXT_SIZE = {"cpu": (128, 128), "accelerator": (4096, 512)}  # rows, and tokens in each
-# No flags, but a run keeps them too.
-DECIDED = ("global_batch_size", "ramps_scales", "eval_size_is_each", "own_text_size", "own_text_is_varied")
+# A run keeps these too, though its script may have no such flag.
+DECIDED = ("global_batch_size", "teacher_model", "eval_size_is_each", "own_text_size", "own_text_is_varied")
 T = TypeVar("T")
 CALIBRATORS = ["max", "mse", "gptq", "reconstruct", "smoothquant", "awq"]
 PRUNERS = ["sparsegpt", "wanda", "magnitude"]
@@ -117,7 +117,7 @@ class TrainingFlags:
     # A step of an adapter moves the merged weight about a tenth as far as a step of its own.
     learning_rate: float = flag(1e-5, "peak rate", at_least=0, when={"lora": 3e-4})
     scale_learning_rate: float = flag(
-        5e-4, "peak rate of the scales' logarithms, up to 2e-3 when distilling integers; 0 freezes them", at_least=0
+        5e-4, "peak rate of the scales' logarithms, or 0.0064 / 2^bits for integers; 0 freezes them", at_least=0
     )
     lr_scheduler_type: str = flag("linear", "how the rates fall", choices=SCHEDULES)
     warmup_steps: float = flag(0.0, "steps of warm-up; below 1, a share of all steps", at_least=0)
@@ -210,7 +210,6 @@ class Settings(SparseTrainingFlags, PruningFlags, DistillationFlags, StageFlags)
     set_explicitly: frozenset[str] = frozenset()  # by the user, a recipe or a statement of the script
     chosen: frozenset[str] = frozenset()  # those, and those with a default of the script's own
     global_batch_size: int = 0
-    ramps_scales: bool = False
     eval_size_is_each: bool = True
     own_text_size: Sequence[int] = ()
     own_text_is_varied: bool = True

@@ -34,7 +34,7 @@ from ..system.ranks import (
     waiting_at_most,
     world_size,
 )
-from ..training.steady_codes import away_from_edges
+from ..training.steady_codes import away_from_edges, scale_rate_in_cells, with_scattered_scales
 from .flags import ModelFlags, Settings
 from .report import describe_plan, kinds_of_layers
 from .run import Run
@@ -52,6 +52,8 @@ def load_model(run: Run) -> LanguageModel:
         was_solved = any(stage["flags"].get("calib_algorithm") in SOLVERS for stage in run.record()["stages"])
         if was_solved and run.teacher is run.original and flags.label_loss_weight == 0 and not plan.adapter:
             read = away_from_edges(read, plan)  # calibration had the same aim, so most of its codes are right
+        if scale_rate_in_cells(plan):
+            read = with_scattered_scales(read, plan)
         plain, how = empty_model(run.config, run.input.access), flags.picked(Placement)
         trained = Trained(flags.scale_learning_rate > 0, bool(flags.gradient_checkpointing), flags.router_loss_weight)
         return _with_notices(load_sharded(plain, plan, read, how, trained if flags.do_train else None), flags)

@@ -20,7 +20,7 @@ _MAY_CHANGE = {
     "eval_answers",
 }
 # What release 0.1 did, where its run.json does not say.
-_AS_RELEASED: dict[str, Any] = {"ramps_scales": False, "eval_size_is_each": False, "router_loss_weight": None}
+_AS_RELEASED: dict[str, Any] = {"teacher_model": None, "eval_size_is_each": False, "router_loss_weight": None}
 _AS_RELEASED |= {"own_text_share": 0.0, "own_text_size": (128, 128), "own_text_is_varied": False}
 _START_AGAIN = "or start again with another --output_dir or with --overwrite_output_dir."
 _RESULTS = [  # the mark of a finished stage goes first
@@ -74,7 +74,7 @@ def as_begun(flags: Settings, earlier: dict[str, Any]) -> Settings:
         raise UserError(f"{flags.output_dir} holds a run with other settings: {'; '.join(differing)}. {fix}")
     if defaults:
         say(f"The run keeps the defaults that it began with: {'; '.join(defaults)}.")
-    return flags.having(**kept, **{name: earlier[name] for name in DECIDED}, chosen=flags.chosen | kept.keys())
+    return flags.having(**{name: earlier[name] for name in DECIDED} | kept, chosen=flags.chosen | kept.keys())
 
 
 def check_same_batch(flags: Settings, earlier: dict[str, Any]) -> None:

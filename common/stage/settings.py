@@ -24,10 +24,10 @@ from ..system.errors import UserError, require
 from ..system.ranks import say, world_size
 from ..training.loop import Training
 from ..training.pruning import MaskSchedule
+from ..training.steady_codes import scale_rate_in_cells
 from .flags import OWN_TEXT_SIZE, ModelFlags, Settings, documented_fields, name_of_script, output_dir_of
 
 _TOKENS_TO_RECONSTRUCT = 8192
-_RIDING_SCALE_RATE = 2e-3
 _OWN_TEXT_SHARE = 0.25
 _ONLY_WITH = {
     "lora": ["lora_rank", "lora_alpha", "lora_target_modules"],
@@ -115,9 +115,7 @@ def for_model(flags: Settings, model: ModelFolder) -> Settings:
     return flags.having(bf16=is_bf16, model_max_length=length, gradient_checkpointing=recomputes)
 
 
-def for_compression(
-    flags: Settings, plan: Plan, scheme: Scheme | None, is_gradual: bool, data: Data, teaches_itself: bool
-) -> Settings:
+def for_compression(flags: Settings, plan: Plan, scheme: Scheme | None, is_gradual: bool, data: Data) -> Settings:
     """The algorithms, the scales' rate, and which weights the run ends on. `scheme` is None if it is not new."""
     decided: dict[str, Any] = {}
     if scheme:
@@ -126,11 +124,8 @@ def for_compression(
             decided["smoothing_strength"] = 0.5 if scheme.smoothing_strength is None else scheme.smoothing_strength
     if flags.sparsity:
         decided["prune_algorithm"] = flags.prune_algorithm or ("magnitude" if is_gradual else "sparsegpt")
-    # Such scales carry their weights along, so they can move by small amounts without changing a code.
-    rides = [spec.is_integer and spec.scales_within_rows for spec in plan.weights.values()]
-    is_free = not (plan.adapter or plan.masks or "scale_learning_rate" in flags.chosen)
-    if teaches_itself and rides and all(rides) and is_free:
-        decided |= {"scale_learning_rate": _RIDING_SCALE_RATE, "ramps_scales": True}
+    if "scale_learning_rate" not in flags.chosen and (rate := scale_rate_in_cells(plan)):
+        decided["scale_learning_rate"] = rate
     if flags.do_train and flags.do_eval and not flags.dataset and "load_best_model_at_end" not in flags.chosen:
         decided["load_best_model_at_end"] = True  # a few steps on a little sampled text can as easily lose as gain
     split = flags.per_device_train_batch_size * flags.gradient_accumulation_steps
@@ -146,12 +141,10 @@ def calibration_tokens(flags: Settings, data: Data) -> int:
 
 
 def _default_algorithm(flags: Settings, data: Data) -> str:
-    """Reconstruction takes longer than GPTQ alone, and someone who gives little text or none is trying things out."""
-    is_demo = flags.is_demo and (flags.do_train or not flags.eval_dataset)
-    tokens = 0 if is_demo else calibration_tokens(flags, data)
-    if tokens >= _TOKENS_TO_RECONSTRUCT:
+    """Reconstruction takes longer than GPTQ alone, and someone who gives little text is trying things out."""
+    if (tokens := calibration_tokens(flags, data)) >= _TOKENS_TO_RECONSTRUCT:
         return "reconstruct"
-    why = f"There are {tokens:,} tokens, under {_TOKENS_TO_RECONSTRUCT:,}" if tokens else "The text is demo-sized"
+    why = f"There are {tokens:,} tokens, under {_TOKENS_TO_RECONSTRUCT:,}"
     say(f"{why}, so calibration is gptq. --calib_algorithm reconstruct is slower and more accurate.")
     return "gptq"
 
@@ -224,7 +217,7 @@ def training_for(
         masks = replace(masks, hold_layers=held, hold_from=math.ceil(first * per_epoch), hold_until=last * per_epoch)
 
     warmup = math.ceil(flags.warmup_steps * (steps if flags.warmup_steps < 1 else 1))
-    stepping = per_epoch, flags.lr_scheduler_type, warmup, flags.ramps_scales, flags.max_grad_norm, flags.seed
+    stepping = per_epoch, flags.lr_scheduler_type, warmup, flags.max_grad_norm, flags.seed
     evaluate_every = flags.eval_steps or flags.save_steps * flags.load_best_model_at_end
     intervals = flags.logging_steps, evaluate_every, flags.save_steps, flags.save_minutes
     return Training(steps, *stepping, masks, criterion, flags.load_best_model_at_end, *intervals)

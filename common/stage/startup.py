@@ -113,7 +113,7 @@ def _decide(flags: Settings, recipe: StageRecipe, asked: Settings, earlier: dict
     plan, scheme = make_plan(flags, recipe, model, pruned)
     original, teacher = together(partial(_open_original_and_teacher, flags, model))
     data = _read_data(flags, model)
-    flags = for_compression(flags, plan, scheme, is_gradual(flags, recipe), data, teacher is original)
+    flags = for_compression(flags, plan, scheme, is_gradual(flags, recipe), data)
 
     calibration = calibration_for(flags, recipe, model, pruned, quantizes=scheme is not None)
     flags = with_own_text_share(flags, data, calibration, plan)

@@ -1,9 +1,12 @@
-"""Keep training from changing codes by accident.
+"""Keep an optimizer's noise small against a cell, the distance between two codes' values.
 
-Calibration chooses a layer's codes together, so that their errors cancel. A code that flips because its weight lay on
-the edge of a cell, or because its scale moved under it, brings an error of a whole cell that nothing cancels.
+Calibration chooses a layer's codes together, so that their errors cancel. A code that flips by chance brings an error
+of a whole cell that nothing cancels. So weights start far from their cells' edges, keep their places in the cells when
+a scale moves, and scales move by a small share of a cell. Adam's steps do not depend on the size of the loss, and so
+neither does any of this.
 """
 
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -17,7 +20,16 @@ from ..system.compiling import run_fused
 from ..system.device import device
 from ..system.shards import local, whole
 
-_PULL_TO_CENTRE = 0.2
+_PULL_TO_CENTRE = 0.9  # all the way, a zero code's weight would look pruned
+_CELLS_A_SCALE_STEP = 0.0032  # at the outermost code
+
+
+def scale_rate_in_cells(plan: Plan) -> float | None:
+    """The rate for the scales' logarithms that suits the finest grid. None unless all are integers that ride."""
+    specs = plan.weights.values()
+    if not specs or plan.adapter or not all(spec.is_integer and spec.scales_within_rows for spec in specs):
+        return None
+    return _CELLS_A_SCALE_STEP / max(-spec.grid.lowest for spec in specs)
 
 
 def away_from_edges(read: Reader, plan: Plan) -> Reader:
@@ -34,6 +46,25 @@ def away_from_edges(read: Reader, plan: Plan) -> Reader:
         return weight.float().lerp(centres, _PULL_TO_CENTRE).to(weight.dtype)
 
     return read_pulled
+
+
+def with_scattered_scales(read: Reader, plan: Plan) -> Reader:
+    """The same served scales, from learned factors that lie anywhere in the range that rounds to them.
+
+    A bfloat16 scale is ten small steps from the next. From the same place, none would move for a while, and then all at
+    once, too far. Scattered, each step moves a share of them.
+    """
+
+    def read_scattered(name: str) -> Tensor:
+        layer, _, key = name.rpartition(".")
+        if key != "log_scale":
+            return read(name)
+        scale, generator = read(f"{layer}.scale"), torch.Generator().manual_seed(zlib.crc32(name.encode()))
+        reach = torch.finfo(scale.dtype).eps / 4 / scale.float().frexp().mantissa  # half the way to the next value
+        logs = (reach * (2 * torch.rand(scale.shape, generator=generator) - 1)).to(scale.dtype)
+        return logs.where(learned_scale(scale, logs, plan.weights[layer]) == scale, 0)
+
+    return read_scattered
 
 
 class RidingScales:

@@ -22,8 +22,6 @@ from ..system.ranks import rank
 from ..system.shards import Optimizers, local, parameters_of, shard_group
 from .steady_codes import RidingScales
 
-_SCALE_RAMP_STEPS = 6
-_KL_FOR_THE_WHOLE_SCALE_RATE = 0.1
 MATRIX, VECTOR, SCALE = range(3)
 
 
@@ -33,7 +31,6 @@ class Stepping:
     steps_per_epoch: int = 1
     schedule: str = "linear"  # by transformers' name
     warmup_steps: int = 0
-    eases_scales: bool = False  # their rate follows the run's start and its loss
     max_grad_norm: float = 1.0
     seed: int = 0
 
@@ -47,7 +44,6 @@ class Step:
     _parameters: list[Tensor]
     _max_grad_norm: float
     _riding: RidingScales
-    _eased_groups: list[dict[str, Any]]
     _model: LanguageModel
     _recorded: int = 0
     _terms: dict[str, Tensor] = field(default_factory=dict)
@@ -83,11 +79,6 @@ class Step:
         self.figures = dict(zip(self._terms, sums, strict=True)) | {"grad_norm": norm}
         if self.is_finite and 0 < self._max_grad_norm < norm:
             torch._foreach_mul_(gradients, self._max_grad_norm / norm)
-        for group in self._eased_groups:
-            # Adam's first steps move every number by the whole rate, however noisy, which upsets an attention sink.
-            group["lr"] *= min(self.number / _SCALE_RAMP_STEPS, 1)
-            # Nor does its noise shrink with the error that is left, so it would undo a good calibration.
-            group["lr"] *= min(abs(self.figures["loss"]) / _KL_FOR_THE_WHOLE_SCALE_RATE, 1) if self.is_finite else 1
         return self.is_finite
 
 
@@ -103,7 +94,6 @@ def step_maker(model: LanguageModel, optimizers: Optimizers, how: Stepping) -> C
     kinds = {tensor: kind_of_parameter(name, tensor) for name, tensor in trained.items()}
     parameters, riding = sorted(kinds, key=kinds.__getitem__), RidingScales(model)
     groups = [group for optimizer in optimizers for group in optimizer.param_groups]
-    eased = [group for group in groups if how.eases_scales and set(map(kinds.get, group["params"])) == {SCALE}]
     peaks = [float(group["lr"]) for group in groups]
     name = "constant_with_warmup" if how.schedule == "constant" else how.schedule
     # As a function of the step, a schedule has no state to save.
@@ -119,7 +109,7 @@ def step_maker(model: LanguageModel, optimizers: Optimizers, how: Stepping) -> C
         torch.manual_seed(int(np.random.SeedSequence([how.seed, number - 1, rank()]).generate_state(1)[0]))
         model.add_up_copies(len(batches) == 1)
         with riding.carrying_weights():
-            yield Step(number, batches, parameters, how.max_grad_norm, riding, eased, model)
+            yield Step(number, batches, parameters, how.max_grad_norm, riding, model)
 
     return new_step
 

@@ -68,11 +68,9 @@ def test_reconstruction_is_the_default_where_there_is_text_enough(rows, algorith
     assert f"calibrated by {algorithm}" in result.stdout
 
 
-@pytest.mark.parametrize(("flags", "algorithm"), [((), "gptq"), (("--train_size", 128), "reconstruct")])
-def test_the_demo_sized_job_stays_quick(flags, algorithm, llama, tmp_path):
-    flags += ("--quant_cfg", "INT4_W", "--model_max_length", 128, "--calib_size", 128, "--dry_run")
-    result = stage("qat", llama, None, tmp_path / "out", *flags)
-    assert f"calibrated by {algorithm}" in result.stdout
+def test_the_demo_has_text_enough_to_reconstruct(llama, tmp_path):
+    flags = ("--quant_cfg", "INT4_W", "--model_max_length", 128, "--calib_size", 128, "--dry_run")
+    assert "calibrated by reconstruct" in stage("qat", llama, None, tmp_path / "out", *flags).stdout
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import tiny
-from running import log, run
+from running import log, metrics, run
 from stages import arguments, assert_refused, copy_of, differing, stage, start
 
 from common.data.own_prompts import Prompts
@@ -46,6 +46,15 @@ def test_own_text_takes_its_share_of_an_epoch_and_no_row_of_the_users_is_lost(ll
     given, own = (sum(line[name] for line in log(tmp_path / "out")) for name in ("given", "own"))
     assert given == 300 * 32 and own / (own + given) == pytest.approx(0.25, abs=0.01)
     assert "own text is up to 25% of the tokens" in result.stdout
+
+
+def test_qat_distils_on_its_own_text_and_learns_the_labels_of_any_other(llama, text, tmp_path):
+    flags = ("--quant_cfg", "INT3_W", "--calib_algorithm", "mse", "--train_size", 32, "--learning_rate", 1e-3)
+    for script in ("qat", "qad"):
+        stage(script, llama, None, tmp_path / script, *flags)
+    assert not differing(tmp_path / "qat", tmp_path / "qad")
+    assert metrics(tmp_path / "qat")["final"]["kl"] < metrics(tmp_path / "qat")["start"]["kl"]
+    assert "Teacher" not in stage("qat", llama, text, tmp_path / "labels", *flags, "--dry_run").stdout
 
 
 def test_a_mixed_run_resumes_exactly_without_the_cache(llama, much_text, tmp_path):

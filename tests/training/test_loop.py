@@ -23,7 +23,7 @@ from common.training.step import grouped_parameters
 
 
 @joined()
-def test_a_model_is_calibrated_and_trained_with_the_scales_rate_eased(llama):
+def test_a_model_is_calibrated_and_trained_at_the_groups_rates(llama):
     source = open_model(str(llama), Access())
     plan = Plan(weights=dict.fromkeys(source.projections, Spec("INT4", "group", 32)))
     ids, calibrated = np.random.RandomState(0).randint(300, size=(8, 32)), {}
@@ -35,7 +35,7 @@ def test_a_model_is_calibrated_and_trained_with_the_scales_rate_eased(llama):
     model = load_sharded(empty_model(source.config, Access()), plan, read, Placement(), Trained())
     optimizer = torch.optim.Adam(grouped_parameters(model, rate=1e-3, scale_rate=6e-3, decay=0))
     data = itertools.repeat((0, [[[Document(row, row)] for row in ids]]))
-    how, lines, rates = Training(steps=8, schedule="constant", eases_scales=True), [], []
+    how, lines, rates = Training(steps=8, schedule="constant"), [], []
     for step in training_steps(model, [optimizer], data, how, Progress(), lambda _, line: lines.append(line)):
         loss = common.label_loss(model(step.batches[0]), step.batches[0])
         loss.backward()
@@ -45,5 +45,5 @@ def test_a_model_is_calibrated_and_trained_with_the_scales_rate_eased(llama):
         optimizer.step()
         optimizer.zero_grad()
 
-    assert np.array(rates) == pytest.approx(np.array([[1, 1, 1, min(step, 6)] for step in range(1, 9)]))
+    assert np.array(rates) == pytest.approx(np.array([[1, 1, 1, 6]] * 8))
     assert lines[-1]["loss"] < lines[0]["loss"] - 0.5

@@ -6,15 +6,15 @@ import shutil
 import pytest
 import torch
 from problems import SPECS, problem
-from running import metrics
-from stages import assert_refused, differing, stage, tensors
+from running import metrics, run
+from stages import arguments, copy_of, differing, stage, tensors
 
 from common.quant.formats import Spec
 from common.quant.plan import Plan
-from common.quant.quantizers import quantize_weight, weight_codes
+from common.quant.quantizers import learned_scale, quantize_weight, weight_codes
 from common.quant.solvers import find_scales
 from common.storage.stage_files import plan_from_json
-from common.training.steady_codes import away_from_edges
+from common.training.steady_codes import away_from_edges, with_scattered_scales
 
 
 def codes(folder):
@@ -37,6 +37,16 @@ def test_moving_away_from_the_edges_changes_no_code(spec):
     assert (moved - rounded).norm() < (weight - rounded).norm() and not moved[::3].any()
 
 
+@pytest.mark.parametrize("step", [-1e-3, 1e-3, 2e-3])
+def test_scattered_scales_start_as_calibrated_and_follow_a_small_step_on_average(step):
+    spec, drawn = Spec("INT4", "group", 32), torch.randn(2, 400, 100, generator=torch.Generator().manual_seed(0))
+    scale = (0.05 * drawn[0].exp() * drawn[1].sign()).bfloat16()
+    logs = with_scattered_scales({"a.scale": scale}.get, Plan(weights={"a": spec}))("a.log_scale")
+    assert torch.equal(learned_scale(scale, logs, spec), scale.float())
+    moved = learned_scale(scale, logs.float() + step, spec) / scale
+    assert float(moved.log().mean()) == pytest.approx(step, abs=2.5e-4)  # float16's ties hold some back
+
+
 @pytest.mark.parametrize("scheme", ["INT4_W", "NVFP4_W"])
 def test_learning_the_scales_lowers_the_kl_and_keeps_the_codes(scheme, llama, much_text, tmp_path):
     stage("calibrate", llama, much_text, tmp_path / "start", "--quant_cfg", scheme)
@@ -49,28 +59,27 @@ def test_learning_the_scales_lowers_the_kl_and_keeps_the_codes(scheme, llama, mu
 @pytest.mark.parametrize(
     ("script", "flags", "rate"),
     [
-        ("qad", ("INT4_W_INT8_A",), "0.002"),
+        ("qad", ("INT4_W_INT8_A",), "0.0004"),
+        ("qat", ("INT2_W",), "0.0016"),
+        ("qad", ("INT8_W",), "2.5e-05"),
         ("qad", ("INT4_W", "--scale_learning_rate", 5e-4), "0.0005"),
         ("qad", ("INT4_W", "--lora"), "0.0005"),
         ("qad", ("NVFP4_W",), "0.0005"),
-        ("qat", ("INT4_W",), "0.0005"),
     ],
 )
-def test_scales_learn_faster_when_distilling_cannot_change_their_codes(script, flags, rate, llama, text, tmp_path):
+def test_integer_scales_move_by_the_same_share_of_a_cell(script, flags, rate, llama, text, tmp_path):
     said = stage(script, llama, text, tmp_path / "out", "--quant_cfg", *flags, "--dry_run").stdout
     assert f"and {rate} for the scales" in said
 
 
-def test_only_the_raised_default_is_ramped_and_a_resume_keeps_it(llama, text, tmp_path):
-    flags = ("--quant_cfg", "INT4_W", "--max_steps", 4, "--save_steps", 2, "--do_eval", "false")
-    stage("qad", llama, text, tmp_path / "whole", *flags)
-    stage("qad", llama, text, tmp_path / "given", *flags, "--scale_learning_rate", 2e-3)
-    assert differing(tmp_path / "whole", tmp_path / "given")
-    shutil.copytree(tmp_path / "whole", tmp_path / "cut", ignore=shutil.ignore_patterns("checkpoint-4", "nanoqat.json"))
-    result = stage("qad", llama, text, tmp_path / "cut", *flags, "--scale_learning_rate", 5e-4, ok=False)
-    assert_refused(result, "--scale_learning_rate is 0.0005 but was 0.002")
-    assert "Resuming" in stage("qad", llama, text, tmp_path / "cut", *flags, "--scale_learning_rate", 2e-3).stdout
-    assert not differing(tmp_path / "whole", tmp_path / "cut")
+def test_the_size_of_the_loss_does_not_change_what_is_learned(llama, much_text, tmp_path):
+    stage("calibrate", llama, much_text, tmp_path / "start", "--quant_cfg", "INT3_W")
+    flags = ("--max_steps", 6, "--do_eval", "false", "--max_grad_norm", 0, "--adam_epsilon", 1e-30)
+    smaller = copy_of("qad.py", tmp_path, ("return common.forward_kl(", "return 2**-10 * common.forward_kl("))
+    stage("qad", tmp_path / "start", much_text, tmp_path / "stock", *flags)
+    run(smaller, *arguments(tmp_path / "start", much_text, tmp_path / "smaller", *flags))
+    assert not differing(tmp_path / "stock", tmp_path / "smaller")
+    assert any(name.endswith(".scale") for name in differing(tmp_path / "stock", tmp_path / "start"))
 
 
 def test_a_run_begun_under_other_defaults_goes_on_with_them(llama, text, tmp_path):
