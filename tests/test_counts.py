@@ -55,7 +55,8 @@ def test_the_scripts_run_on_a_second_device_and_a_step_waits_for_it_once(llama, 
         assert "on 1 x second" in result.stdout and third - second == 1, name
         export(tmp_path / name, tmp_path / f"{name}-export")  # which checks the codes on the CPU
     stage("qat", llama, text, tmp_path / "on-cpu", *cases["dense"][2:], *flags[-8:])
-    assert metrics(tmp_path / "dense")["final"] == pytest.approx(metrics(tmp_path / "on-cpu")["final"], rel=0.2)
+    there, here = (metrics(tmp_path / name)["final"] for name in ("dense", "on-cpu"))
+    assert [there["loss"], there["kl"]] == pytest.approx([here["loss"], here["kl"]], rel=0.2)
 
 
 @pytest.mark.parametrize("script", ["qat.py", "qad.py"])

@@ -136,12 +136,13 @@ class LanguageModel(nn.Module):
                 hooks.enter_context(without_masks(decoder.config))
             result = self.model(**inputs)
 
+        hidden = kept[decoder].to(self.model.config.dtype)  # Mamba's decoder ends in float32
         if not self.chunks_logits:
             hidden, rest = result.logits.flatten(0, 1)[real], Head(None, None, LogitTransform())
         elif isinstance(head, Projection):
-            hidden, rest = head.served_input(kept[decoder]), Head(head.served_weight(), head.bias, self.transform)
+            hidden, rest = head.served_input(hidden), Head(head.served_weight(), head.bias, self.transform)
         else:
-            hidden, rest = kept[decoder], Head(head.weight, head.bias, self.transform)
+            rest = Head(head.weight, head.bias, self.transform)
         output = Output(hidden, rest, [kept[module] for module in watched])
         if self.training and isinstance(getattr(result, "aux_loss", None), Tensor):
             output.router_loss = result.aux_loss * (self.router_weight * len(batch.tokens) / batch.step_tokens)

@@ -83,6 +83,7 @@ def _try_the_cache(model: LanguageModel) -> None:
         _predict(model, ids, padding, _predict(model, ids[:, :2], padding, {}, 2)[1], 2)
     except Exception as error:
         model.caches = False
+        _predict(model, ids, padding, {}, 2)  # FSDP2 counts a failed pass as still running, until another ends
         warn(f"{type(model.model).__name__} fails with a cache ({first_line(error)}), so it writes text very slowly.")
 
 

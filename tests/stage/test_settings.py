@@ -24,7 +24,7 @@ def test_a_copys_own_defaults_are_never_replaced(lora, llama, tmp_path):
     mine = make_dataclass("Flags", fields, bases=(qad.Flags,))
     for name, flags_class in (("mine", mine), ("stock", qad.Flags)):
         flags = decided(flags_class, llama, tmp_path / name, quant_cfg="INT4_W", lora=lora)
-        stock = [3e-4, 5e-4, True] if lora else [3e-5, 2e-3, True]
+        stock = [3e-4, 5e-4, True] if lora else [3e-5, 4e-4, True]
         assert [getattr(flags, key) for key in OWN] == (list(OWN.values()) if name == "mine" else stock)
     with pytest.raises(FrozenInstanceError):
         flags.learning_rate = 1

@@ -87,18 +87,8 @@ def test_a_model_whose_cache_fails_gives_the_same_answers(llama, text, tmp_path)
             lambda _, __, named: 1 / 0 if named.get("use_cache") else None, with_kwargs=True
         )
     groups = """
-    flags = (
-        "--quant_cfg",
-        "INT4_W",
-        "--calib_algorithm",
-        "max",
-        "--bf16",
-        "false",
-        "--max_steps",
-        1,
-        "--eval_answers",
-        3,
-    )
+    flags = ("--quant_cfg", "INT4_W", "--calib_algorithm", "max", "--bf16", "false")
+    flags += ("--max_steps", 1, "--eval_answers", 3)
     script = copy_of("qad.py", tmp_path, ("\n    groups = ", broken))
     assert "fails with a cache" in run(script, *arguments(llama, text, tmp_path / "slow", *flags), ranks=2).stderr
     stage("qad", llama, text, tmp_path / "cached", *flags, ranks=2)

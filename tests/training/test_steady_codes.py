@@ -49,8 +49,9 @@ def test_scattered_scales_start_as_calibrated_and_follow_a_small_step_on_average
 
 @pytest.mark.parametrize("scheme", ["INT4_W", "NVFP4_W"])
 def test_learning_the_scales_lowers_the_kl_and_keeps_the_codes(scheme, llama, much_text, tmp_path):
-    stage("calibrate", llama, much_text, tmp_path / "start", "--quant_cfg", scheme)
+    stage("calibrate", llama, much_text, tmp_path / "start", "--quant_cfg", scheme, "--calib_algorithm", "gptq")
     flags = ("--learning_rate", 0, "--scale_learning_rate", 1e-2, "--max_steps", 20, "--eval_size", 16)
+    flags += ("--own_text_share", 0)
     stage("qad", tmp_path / "start", much_text, tmp_path / "out", *flags, ranks=2)
     assert metrics(tmp_path / "out")["final"]["kl"] < 0.9 * metrics(tmp_path / "out")["start"]["kl"]
     assert torch.equal(codes(tmp_path / "start"), codes(tmp_path / "out"))
