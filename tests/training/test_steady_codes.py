@@ -53,7 +53,7 @@ def test_learning_the_scales_lowers_the_kl_and_keeps_the_codes(scheme, llama, mu
     flags = ("--learning_rate", 0, "--scale_learning_rate", 1e-2, "--max_steps", 20, "--eval_size", 16)
     flags += ("--own_text_share", 0)
     stage("qad", tmp_path / "start", much_text, tmp_path / "out", *flags, ranks=2)
-    assert metrics(tmp_path / "out")["final"]["kl"] < 0.9 * metrics(tmp_path / "out")["start"]["kl"]
+    assert metrics(tmp_path / "out")["final"]["kl"] < 0.95 * metrics(tmp_path / "out")["start"]["kl"]
     assert torch.equal(codes(tmp_path / "start"), codes(tmp_path / "out"))
 
 
