@@ -7,6 +7,7 @@
     --format compressed-tensors   packed codes and scales, for vLLM and transformers
     --format gguf                 Q4_0, Q8_0 or MXFP4 blocks in model.gguf, for llama.cpp
     --format modelopt             FP8 or NVFP4, for TensorRT-LLM and vLLM
+    --format mxfp4                MXFP4 experts as gpt-oss is published, for vLLM and transformers
     --format bf16                 the quantized values as an ordinary model, for anything that reads one
 
 Nothing is quantized again: the codes that are written are the codes that were trained. One tensor is in memory at a
@@ -40,7 +41,7 @@ def export(flags: Flags) -> None:
     for warning in warnings:
         common.warn(warning)
 
-    before = sum(map(math.prod, served.shapes.values())) * served.dtype.itemsize
+    before = sum(map(math.prod, (served.shapes | served.unchanged).values())) * served.dtype.itemsize
     common.say(
         f"Exporting {flags.model_name_or_path} ({size(before)} unpacked) to {flags.output_dir} as {flags.format}."
     )

@@ -8,17 +8,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..model.architecture import first_tensor, install, unique_tensors
+from ..model.architecture import first_tensor
+from ..model.installing import install
 from ..model.projection import Projection
 from ..quant.formats import Spec
 from ..quant.plan import Plan, Reader
-from ..system.device import device
 from ..system.errors import UserError
 from ..system.ranks import is_main, on_main, progress_bar, together
 from .layers import Calibration, compress_groups, input_scale
 from .reconstruction import Reconstruction
 from .smoothing import awq_factors, outlier_factors, smooth, smoothquant_factors
-from .sweep import Group, InputStatistics, Sweep, group_by_input, materialize, observe
+from .sweep import Group, InputStatistics, Sweep, group_by_input, load_outside, materialize, observe
 
 
 class Findings(NamedTuple):
@@ -39,11 +39,8 @@ def calibrate_blocks(
     """
     layers = install(model, plan)
     _set_quantizing(layers, False)
-    for buffer in model.buffers():
-        torch.utils.swap_tensors(buffer, buffer.to(device(), copy=True))
     sweep = Sweep(model, batches)
-    outside = {name: t for name, t in unique_tensors(model)[0].items() if not name.startswith(f"{sweep.stack}.")}
-    materialize(outside, read)
+    outside = together(lambda: load_outside(sweep, read))
 
     def attention_in(part: dict[str, Tensor]) -> dict[str, Spec]:
         return {name: spec for name, spec in plan.kv.items() if how.algorithm and f"{name}.kv_scales" in part}
@@ -53,13 +50,13 @@ def calibrate_blocks(
             prefix = f"{sweep.stack}.{index}."
             part = block.state_dict(prefix=prefix, keep_vars=True)
             own = {name: layer for name, layer in layers.items() if name.startswith(prefix)}
-            materialize(part, read)
+            together(partial(materialize, part, read))
             groups = [{name: own[name] for name in names} for names in on_main(partial(group_by_input, sweep, own))]
             left = _smooth_as_asked(sweep, how, groups)
             if index < len(finished):
                 if how.algorithm == "reconstruct":  # later blocks still need the original's outputs
                     observe(sweep, [], False, list(attention_in(part)), sweep.advance_originals)
-                materialize(part, finished[index])
+                together(partial(materialize, part, finished[index]))
             else:
                 yield index, part, _compress(sweep, plan, how, groups, attention_in(part), left)
             _set_quantizing(own, how.is_sequential)

@@ -51,6 +51,11 @@ class Calibration:
         return self.algorithm == "reconstruct" and self.smoothing_strength is None and ranks_alike
 
     @property
+    def moves_only_codes(self) -> bool:
+        """Whether a layer may keep its codes while others are calibrated: nothing is rescaled, fitted or pruned."""
+        return self.algorithm in ("max", "mse", "gptq") and self.smoothing_strength is None and not self.sparsity
+
+    @property
     def is_sequential(self) -> bool:
         """Whether a block sees what earlier ones lost. If not, ranges are those of the unquantized model."""
         return self.solves_codes or self.sparsity is not None

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from ..model.projection import Projection
 from ..quant.quantizers import quantize_weight
@@ -89,8 +90,9 @@ def _centred(factors: Tensor) -> Tensor:
 
 
 def fold(block: nn.Module, producer: Producer, layers: list[Projection], factors: Tensor) -> None:
-    source, width = block.get_submodule(producer.name), factors.shape[-1]
-    weight, bias = source.get_parameter("weight"), getattr(source, "bias", None)
+    source: Any = block.get_submodule(producer.name)
+    width = factors.shape[-1]
+    weight, bias = source.weight, getattr(source, "bias", None)
     if isinstance(source, Projection):
         weight[..., -width:, :] /= factors[..., None]
     else:
@@ -107,10 +109,10 @@ def find_producer(sweep: Sweep, layers: list[Projection]) -> Producer | None:
     block = sweep.blocks[sweep.index]
     *experts, _, width = layers[0].shape
     trial = 2.0 ** (torch.arange(width, device=layers[0].weight.device) % 3 - 1).expand(*experts, width)
-    before = _all_outputs(sweep)
+    before, left_before = _all_outputs(sweep), _left_for_later(sweep)
     for producer in _candidates(block, layers, list(before)):
         source = block.get_submodule(producer.name)
-        touched = [p for module in (source, *layers) for p in module.parameters(recurse=False)]
+        touched = [p for module in (source, *layers) for p in module.state_dict(keep_vars=True).values()]
         saved = [parameter.clone() for parameter in touched]
         fold(block, producer, layers, trial)
         after = _all_outputs(sweep)
@@ -119,6 +121,7 @@ def find_producer(sweep: Sweep, layers: list[Projection]) -> Producer | None:
         # Every matrix product too, since the residual stream can hide a wrong one.
         compared = [each for each in before if each is block or (each is not source and each.weight.ndim != 1)]
         pairs = [(after.get(module, before[module][:0]), before[module]) for module in compared]
+        pairs += zip(_left_for_later(sweep), left_before, strict=True)
         if all(now.shape == was.shape and (now - was).norm() <= 0.03 * was.norm() for now, was in pairs):
             return producer
     return None
@@ -134,6 +137,10 @@ def _candidates(block: nn.Module, layers: list[Projection], called: list[Any]) -
                 yield Producer(names[module])
         elif module is not block and module.weight.shape == (width,) and not experts:
             yield from (Producer(names[module], 0.0), Producer(names[module], 1.0))
+
+
+def _left_for_later(sweep: Sweep) -> list[Tensor]:
+    return [each.float() for each in tree_leaves(sweep.left) if isinstance(each, Tensor)]
 
 
 def _all_outputs(sweep: Sweep) -> dict[Any, Tensor]:

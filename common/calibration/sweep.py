@@ -2,10 +2,11 @@
 
 The model's own forward pass still does the driving, so masks, rotary tables and whatever else a block is given are
 right for any architecture. Earlier blocks are replaced by a stand-in that replays the last one's saved output, and
-the pass is cut short after the block in hand.
+the pass is cut short after the block in hand. What a block leaves for later ones in a dict or list that it is given,
+such as its keys and values, is saved and replayed with its output.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
@@ -15,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from ..model.architecture import find_blocks, first_tensor
+from ..model.architecture import find_blocks, find_head, first_tensor, unique_tensors
 from ..model.projection import Projection
 from ..quant.plan import Reader
 from ..system.device import device
@@ -33,11 +34,21 @@ class _StandIn(nn.Module):
         super().__init__()
         self.__dict__.update(block=block, replayed=replayed)  # not registered as a child
 
-    def forward(self, *_args: Any, **_kwargs: Any) -> Any:
-        return self.replayed[0]
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        output, left = self.replayed[0]
+        for key, container in _containers(args, kwargs).items():
+            if isinstance(container, list):
+                container[:] = left.get(key, container)
+            else:
+                container.update(left.get(key, ()))
+        return output
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__dict__["block"], name)  # models ask their blocks what kind they are
+
+
+def _containers(args: tuple, kwargs: dict[str, Any]) -> dict[Any, Any]:
+    return {key: each for key, each in (*enumerate(args), *kwargs.items()) if isinstance(each, MutableMapping | list)}
 
 
 class Sweep:
@@ -45,7 +56,8 @@ class Sweep:
         self.model, self.batches = model, batches
         self.running = 0  # the batch
         self.stack, self.blocks = find_blocks(model)
-        self.index = 0
+        self.index, self.head = 0, find_head(model)
+        self.left: dict[Any, Any] = {}  # by the block in its containers, in the latest pass
         self.saved: list[Any] = [None] * len(batches)  # in host memory: there may be many
         self.originals = self.saved.copy()  # the same through unquantized blocks, for reconstruction
         self.replayed: list[Any] = [None]
@@ -57,12 +69,14 @@ class Sweep:
         self.replayed[0] = tree_map_only(Tensor, lambda tensor: tensor.to(device(), copy=True), given)
         outputs = []
 
-        def stop(_module: nn.Module, _inputs: Any, output: Any) -> None:
+        def stop(_module: nn.Module, args: tuple, kwargs: dict[str, Any], output: Any) -> None:
+            containers = _containers(args, kwargs).items()
+            self.left = {key: list(each) if isinstance(each, list) else dict(each) for key, each in containers}
             outputs.append(output)
             raise _BlockDone
 
-        last = self.blocks[self.index] if self.index < len(self.blocks) else self.model.get_output_embeddings()
-        with last.register_forward_hook(stop), suppress(_BlockDone):
+        last = self.blocks[self.index] if self.index < len(self.blocks) else self.head
+        with last.register_forward_hook(stop, with_kwargs=True), suppress(_BlockDone):
             self.model(input_ids=self.batches[batch].to(device()), use_cache=False)
         return outputs[0] if outputs else None
 
@@ -98,25 +112,31 @@ class Sweep:
     def advance_originals(self) -> None:
         """For a block that is not yet compressed. Its outputs are its own targets, and the next block's inputs."""
         for batch in range(len(self.batches)):
-            self.originals[batch] = tree_map_only(Tensor, Tensor.cpu, self.run(batch, self.originals))
+            self.originals[batch] = tree_map_only(Tensor, Tensor.cpu, (self.run(batch, self.originals), self.left))
 
     def advance(self) -> None:
         """Save the block's outputs as the next one's inputs, and let go of its weights."""
         for batch in range(len(self.batches)):
-            self.saved[batch] = tree_map_only(Tensor, Tensor.cpu, self.run(batch))
-        block = self.blocks[self.index].to("meta")
+            self.saved[batch] = tree_map_only(Tensor, Tensor.cpu, (self.run(batch), self.left))
+        block, self.left = self.blocks[self.index].to("meta"), {}
         self.blocks[self.index] = _StandIn(block, self.replayed)
         self.index += 1
 
 
 def materialize(tensors: dict[str, Tensor], read: Reader) -> None:
-    """Give meta parameters their values, on every rank. Each stays the same object, so tied ones stay tied."""
-
-    def load(name: str, tensor: Tensor) -> None:
+    """Give meta parameters their values. Each stays the same object, so tied ones stay tied."""
+    for name, tensor in tensors.items():
         value = torch.empty_like(tensor, device=device()).copy_(read(name))
         torch.utils.swap_tensors(tensor, nn.Parameter(value, False) if isinstance(tensor, nn.Parameter) else value)
 
-    together(lambda: list(map(load, tensors, tensors.values())))
+
+def load_outside(sweep: Sweep, read: Reader) -> dict[str, Tensor]:
+    """All that is not in a block, and so stays for the whole sweep."""
+    for buffer in sweep.model.buffers():
+        torch.utils.swap_tensors(buffer, buffer.to(device(), copy=True))
+    tensors = {name: t for name, t in unique_tensors(sweep.model)[0].items() if not name.startswith(f"{sweep.stack}.")}
+    materialize(tensors, read)
+    return tensors
 
 
 class InputStatistics:

@@ -11,7 +11,8 @@ from typing import Any
 
 from ..system.errors import require
 
-FORMATS = {"compressed-tensors": "compressed", "gguf": "gguf_model", "modelopt": "modelopt", "bf16": "plain"}
+FORMATS = {"compressed-tensors": "compressed", "gguf": "gguf_model", "modelopt": "modelopt"}
+FORMATS |= {"mxfp4": "mxfp4", "bf16": "plain"}
 _LIBRARIES = {"compressed-tensors": "compressed_tensors", "gguf": "gguf"}
 
 

@@ -5,12 +5,14 @@ from ..system.errors import UserError
 from .coded_model import CodedModel
 
 
-def refuse_fused_experts(model: CodedModel, format_name: str) -> None:
-    if fused := [name for name, layer in model.layers.items() if len(layer.shape) > 2 and layer.weight]:
-        why = f"this family stores them as one tensor ({engines.name_some(fused)})"
-        raise UserError(
-            f"--format {format_name} packs experts one by one, and {why}. Use --format bf16, or --ignore experts."
-        )
+def check_experts_apart(model: CodedModel, format_name: str) -> list[str]:
+    """`model` has its experts apart, since the format packs them one by one."""
+    if not any(map(model.is_interleaved, model.taken_apart)):
+        return []
+    if any(layer.kind == "expert" and layer.weight and layer.weight.per == "block" for layer in model.layers.values()):
+        why = "the rows of their gate and up projections alternate, so a block of scales spans both"
+        raise UserError(f"--format {format_name} cannot hold these experts: {why}. Use --format bf16.")
+    return ["vLLM reads this family's packed experts only from --format mxfp4."]
 
 
 def refuse_adapter(model: CodedModel, format_name: str) -> None:
@@ -38,7 +40,7 @@ def lost_rounding(model: CodedModel, format_name: str) -> list[str]:
 
 def vllm_commands(model: CodedModel, folder: str, packed: bool = True, adapter_rank: int = 0) -> list[str]:
     layers = model.layers if packed else {}
-    sizes = ", ".join(map(str, engines.tensor_parallel_sizes(layers, model.config)))
+    sizes = ", ".join(map(str, engines.tensor_parallel_sizes(layers, model.config.get_text_config())))
     command = engines.vllm_command(folder, layers, adapter_rank)
     remote_code = ["--trust-remote-code"] if getattr(model.config, "auto_map", None) else []
     return [" ".join([command, *remote_code]), f"# --tensor-parallel-size can be {sizes}"]

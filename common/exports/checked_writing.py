@@ -4,6 +4,7 @@ import json
 import math
 import zlib
 from collections.abc import Callable
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +47,12 @@ def require_match(name: str, matches: bool) -> None:
 
 
 def write_checked(
-    model: CodedModel, folder: Path, items: Items, encode: Encode | None = None, decode: Decode | None = None
+    model: CodedModel,
+    folder: Path,
+    items: Items,
+    encode: Encode | None = None,
+    decode: Decode | None = None,
+    joint: str = ".",
 ) -> None:
     """Write a transformers folder. `decode` must turn what `encode` stored back into code x scale, exactly."""
     checksums: dict[str, int] = {}
@@ -64,17 +70,17 @@ def write_checked(
         if item.spec:
             layers[layer] = list(parts), value_checksum(item.values())
         for word, part in parts.items():
-            write(f"{layer}.{word}", part)
+            write(f"{layer}{joint}{word}", part)
 
     model.save_config_and_tokenizer(folder)
-    for name, item in items:
+    for name, item in chain(items, model.source.weights.each_unchanged()):
         write(name, item)
         del item  # before the next one is read
     writer.close()
     files = TensorFiles(folder)
     for name, found in zip(checksums, map(bytes_checksum, files.read_each(checksums)), strict=True):
         require_match(name, found == checksums[name])
-    stored = files.read_each(f"{layer}.{word}" for layer, (words, _) in layers.items() for word in words)
+    stored = files.read_each(f"{layer}{joint}{word}" for layer, (words, _) in layers.items() for word in words)
     for layer, (words, expected) in layers.items():
         assert decode
         stop_alone_if_requested()

@@ -2,20 +2,19 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from ..model.architecture import unique_tensors
 from ..quant.formats import Spec
+from ..quant.plan import Plan
 from ..quant.quantizers import dequantize
 from ..schemes.engines import LayerSpecs
-from ..storage.adapters import adapter_tensors, write_adapter
+from ..storage.adapters import adapter_tensors, published_as, write_adapter
 from ..storage.model_folder import ModelFolder
 from ..storage.stage_files import combined_digest, layer_digest, read_codes
-from ..storage.tensor_files import to_disk
 from ..system.errors import UserError
 from ..system.files import read_json
 
@@ -40,11 +39,13 @@ Items = Iterator[tuple[str, Tensor | CodedMatrix]]  # by their names on disk
 
 
 class CodedModel:
-    def __init__(self, source: ModelFolder) -> None:
-        self.source, self.plan, self.record = source, source.plan, source.record
-        self.config, self.tokenizer = source.config, source.tokenizer
-        self.dtype, self.kv = source.config.dtype, source.plan.kv
-        self.has_adapter, self.is_quantized = source.plan.adapter is not None, source.plan.is_quantized
+    def __init__(self, source: ModelFolder, to_come: Plan | None = None, experts_apart: bool = False) -> None:
+        """With the plan of a stage yet `to_come` from `source`, it is for a format's check, and reads no weight."""
+        self.source, self.plan, self.record, self._to_come = source, to_come or source.plan, source.record, to_come
+        self.unchanged = {} if to_come else source.weights.unchanged
+        self.config, self.tokenizer, self.layout = source.config, source.tokenizer, source.layout
+        self.dtype, self.kv, self.is_quantized = source.config.dtype, self.plan.kv, self.plan.is_quantized
+        self.has_adapter = self.plan.packed and self.plan.adapter is not None  # any other is merged
         self.metrics = read_json(source.folder / "metrics.json") if (source.folder / "metrics.json").exists() else {}
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.layers: dict[str, LayerSpecs] = {}
@@ -52,18 +53,52 @@ class CodedModel:
         self._sources: dict[str, str] = {}  # from each tensor on disk to the one in memory that it is a piece of
         self._digests: dict[str, str] = {}
         self._pieces = lru_cache(maxsize=1)(self._read_pieces)  # a layer's experts are asked for one after another
-
         self._layer_of = {site.parameter: name for name, site in source.sites.items()}
-        for name, tensor in unique_tensors(source.skeleton)[0].items():
-            for disk_name, piece in to_disk(source.skeleton, {name: tensor.detach()}).items():
+        self.taken_apart = self.fused_experts() if experts_apart else {}
+
+        for name, tensor in self.layout.tensors.items():
+            layer, tensor = self._layer_of.get(name), tensor.detach()
+            for disk_name, piece in self._to_disk(name, tensor).items():
                 self.shapes[disk_name], self._sources[disk_name] = tuple(piece.shape), name
-                if layer := self._layer_of.get(name):
-                    site, module = source.sites[layer], disk_name.removesuffix(".weight")
-                    shape = tuple((piece.mT if site.transposed else piece).shape)
-                    specs = self.plan.weights.get(layer), self.plan.inputs.get(layer)
-                    self.layers[module] = LayerSpecs(shape, *specs, site.kind)
-                    self.memory_names[module] = layer
+                if layer:
+                    self.memory_names[module := disk_name.removesuffix(".weight")] = layer
+                    specs, kind = (self.plan.weights.get(layer), self.plan.inputs.get(layer)), source.sites[layer].kind
+                    self.layers[module] = LayerSpecs(tuple(self.on_disk(module, piece).shape), *specs, kind)
         self.schemes = {name: (s.weight, s.input) for name, s in self.layers.items() if s.weight or s.input}
+
+    def fused_experts(self) -> dict[str, str]:
+        """The modules of quantized experts that transformers saves as one tensor, and their names on disk."""
+        found = {}
+        for layer, site in self.source.sites.items():
+            if site.kind == "expert" and (layer in self.plan.weights or layer in self.plan.inputs):
+                name, piece = next(iter(self.layout.to_disk(layer, self.layout.tensors[layer].detach()).items()))
+                if piece.ndim > 2:
+                    name = name if name.rpartition(".")[0].endswith("experts") else self.layout.published_name(layer)
+                    found[layer.rpartition(".")[0]] = name.rpartition(".")[0]
+        return found
+
+    @cached_property
+    def with_experts_apart(self) -> "CodedModel":
+        """For the formats that pack experts one by one, whatever the family does."""
+        return CodedModel(self.source, self._to_come, True) if self.fused_experts() and not self.taken_apart else self
+
+    def is_interleaved(self, experts: str) -> bool:
+        return not getattr(self.source.skeleton.get_submodule(experts), "is_concatenated", True)
+
+    def _to_disk(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
+        experts, _, key = name.rpartition(".")
+        projection, site = key.removesuffix("_bias"), self.source.sites.get(name)
+        if experts not in self.taken_apart or f"{experts}.{projection}" not in self.source.sites:
+            return self.layout.to_disk(name, tensor)
+        parts = {projection: tensor.mT if site and site.transposed else tensor}
+        if (both := parts.pop("gate_up_proj", None)) is not None:
+            halves = (both[:, ::2], both[:, 1::2]) if self.is_interleaved(experts) else both.chunk(2, dim=1)
+            parts = dict(zip(("gate_proj", "up_proj"), halves, strict=True))
+        prefix, ending = self.taken_apart[experts], "weight" if site else "bias"
+        return {f"{prefix}.{n}.{part}.{ending}": each for part in parts for n, each in enumerate(parts[part])}
+
+    def _is_transposed_on_disk(self, layer: str) -> bool:
+        return self.source.sites[layer].transposed and layer.rpartition(".")[0] not in self.taken_apart
 
     def read(self, name: str) -> Tensor | CodedMatrix:
         return self._pieces(self._sources[name])[name]
@@ -78,22 +113,26 @@ class CodedModel:
 
     def left_alone(self) -> list[str]:
         """The layers that an engine would quantize unless told not to, by their names on disk and in memory."""
-        sites, modules = self.source.sites, self.source.skeleton.named_modules()
-        plain = [name for name in self.layers if name not in self.schemes]
-        tied = [name for name in sites if sites[name].kind == "head" and name not in self.memory_names.values()]
-        others = {name for name, module in modules if isinstance(module, torch.nn.Linear) and name not in sites}
-        weights = {f"{name}.weight" for name in others}
-        others |= {key.removesuffix(".weight") for key, name in self._sources.items() if name in weights}
-        return plain + tied + sorted(others)
+        layout, coded = self.layout, {self.layout.published_name(name) for name in self.memory_names.values()}
+        linear = {n: module for n, module in layout.published.named_modules() if isinstance(module, torch.nn.Linear)}
+        others = {name for name in linear if name not in coded}
+        on_disk = [key for name in others for key in layout.published_to_disk(f"{name}.weight", linear[name].weight)]
+        on_disk += [name for name, shape in self.unchanged.items() if len(shape) > 1 and name.endswith(".weight")]
+        on_disk += [name.rpartition(".")[0] for name in self.unchanged if name.endswith("experts.down_proj")]
+        others |= {name.removesuffix(".weight") for name in on_disk}
+        return [name for name in self.layers if name not in self.schemes] + sorted(others)
 
     def on_disk(self, layer: str, weight: Tensor) -> Tensor:
         """GPT-2's Conv1D and some experts keep their weights as [K, N]. Its own inverse."""
-        return weight.mT if self.source.sites[self.memory_names[layer]].transposed else weight
+        return weight.mT if self._is_transposed_on_disk(self.memory_names[layer]) else weight
 
     def kv_scales(self) -> list[tuple[str, str, Tensor]]:
-        """Each attention module's name with "k" and with "v", and that scale."""
-        both = {name: self.source.read(f"{name}.kv_scales").float().split(1) for name in self.kv}
-        return [(name, letter, scale) for name in both for letter, scale in zip("kv", both[name], strict=True)]
+        """Each attention module's name on disk with "k" and with "v", and that scale."""
+        found = []
+        for name in self.kv:
+            [(key, both)] = self.layout.to_disk(f"{name}.scales", self.source.read(f"{name}.kv_scales").float()).items()
+            found += [(key.removesuffix(".scales"), *each) for each in zip("kv", both.split(1), strict=True)]
+        return found
 
     def adapter_delta(self, name: str) -> Tensor | None:
         layer = self._layer_of.get(self._sources[name], "")
@@ -104,10 +143,14 @@ class CodedModel:
 
     def save_adapter(self, folder: Path, base_model: str) -> None:
         assert self.plan.adapter
-        source = self.source
-        tensors = adapter_tensors(self.plan.adapter, source.sites, lambda name: source.read(name).to(self.dtype))
+        adapter, sites, ours = published_as(self.plan.adapter, self.layout)
+
+        def read(name: str) -> Tensor:
+            layer, _, key = name.rpartition(".")
+            return self.source.read(f"{ours[layer]}.{key}").to(self.dtype)
+
         note = "It is added to the product of the packed weights in the folder above. Both are the trained model."
-        write_adapter(Path(folder), self.plan.adapter, self.source.sites, tensors, base_model, note)
+        write_adapter(Path(folder), adapter, sites, adapter_tensors(adapter, sites, read), base_model, note)
 
     def save_config_and_tokenizer(self, folder: Path) -> None:
         self.source.save_config_and_tokenizer(Path(folder), self.config)
@@ -116,11 +159,11 @@ class CodedModel:
         self._pieces.cache_clear()  # before the next tensor is read, and not after
         read, layer = self.source.read, self._layer_of.get(name)
         if layer is None:
-            return dict(to_disk(self.source.skeleton, {name: read(name)}))
+            return dict(self._to_disk(name, read(name)))
         site, spec, input_spec = self.source.sites[layer], self.plan.weights.get(layer), self.plan.inputs.get(layer)
         if not (spec or input_spec):
             weight = read(f"{layer}.weight")
-            return dict(to_disk(self.source.skeleton, {name: weight.mT if site.transposed else weight}))
+            return dict(self._to_disk(name, weight.mT if site.transposed else weight))
 
         zero_point = global_scale = input_scale = None
         if spec:
@@ -139,10 +182,10 @@ class CodedModel:
     def _split(self, layer: str, tensor: Tensor) -> dict[str, Tensor]:
         """Cut anything of a weight's rank as transformers cuts that weight for the disk, each piece as [N, K]."""
         site = self.source.sites[layer]
-        pieces = to_disk(self.source.skeleton, {site.parameter: tensor.mT if site.transposed else tensor})
+        pieces = self._to_disk(site.parameter, tensor.mT if site.transposed else tensor)
         # Older releases of transformers squeeze every dimension of size 1 out of an expert.
         pieces = {name: p if p.ndim > 1 else p.reshape(-1, tensor.shape[-1]) for name, p in pieces.items()}
-        return {name: piece.mT if site.transposed else piece for name, piece in pieces.items()}
+        return {name: piece.mT if self._is_transposed_on_disk(layer) else piece for name, piece in pieces.items()}
 
     def _split_scales(self, layer: str, tensor: Tensor | None, pieces: int) -> dict[str, Tensor]:
         if tensor is None:

@@ -8,21 +8,19 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import partial
+from importlib.metadata import version
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
-from compressed_tensors import __version__ as library_version
-from compressed_tensors.compressors import BaseCompressor
-from compressed_tensors.quantization import QuantizationScheme
 from torch import Tensor
 
 from ..quant.formats import BLOCK, Spec
 from ..quant.quantizers import pack, per_weight, to_fields
 from ..schemes import engines
 from . import plain
-from .advice import refuse_fused_experts, refuse_partial_kv, vllm_commands
+from .advice import check_experts_apart, refuse_partial_kv, vllm_commands
 from .checked_writing import Parts, add_quantization_config, each_tensor, exponent_bytes, float_codes, write_checked
 from .coded_model import CodedMatrix, CodedModel
 
@@ -30,10 +28,11 @@ FLOAT_LAYOUTS = {"FP8": "float", "NVFP4": "nvfp4-pack", "MXFP4": "mxfp4-pack", "
 
 
 def check(model: CodedModel) -> list[str]:
+    model = model.with_experts_apart
     refuse_partial_kv(model, "compressed-tensors")
-    refuse_fused_experts(model, "compressed-tensors")
+    warnings = check_experts_apart(model, "compressed-tensors") + engines.warnings_for(model.layers)
     advice = "To run the trained weights in transformers, export with --format bf16."
-    return engines.warnings_for(model.layers) + [f"transformers {text}. {advice}" for text in misread(model)]
+    return warnings + [f"transformers {text}. {advice}" for text in misread(model)]
 
 
 def misread(model: CodedModel) -> Iterator[str]:
@@ -53,7 +52,9 @@ def misread(model: CodedModel) -> Iterator[str]:
     if not experts or not model.is_quantized:
         return
     weight, inputs = next(iter(experts))
-    if len(experts) > 1 or not weight:
+    if model.taken_apart:
+        yield "cannot load this family's experts packed, since it expects them as one tensor"
+    elif len(experts) > 1 or not weight:
         yield "may fail to load a packed model whose experts are unquantized, or not all quantized alike"
     elif weight.format in ("NVFP4", "MXFP8") or weight.per == "block" or engines.is_w8a8(weight, inputs):
         yield f"cannot load experts with {engines.describe(weight, inputs)} correctly"
@@ -64,8 +65,12 @@ def misread(model: CodedModel) -> Iterator[str]:
 
 
 def write(model: CodedModel, folder: Path) -> None:
+    from compressed_tensors.compressors import BaseCompressor  # slow to import, and every run makes the check
+    from compressed_tensors.quantization import QuantizationScheme
+
     if not model.is_quantized:
         return plain.write(model, folder)
+    model = model.with_experts_apart
 
     def decode(layer: str, parts: Parts) -> Tensor:
         scheme = QuantizationScheme(targets=[layer], **group(model.layers[layer].weight, model.layers[layer].input))
@@ -152,11 +157,14 @@ def quantization_config(model: CodedModel) -> dict[str, Any]:
     targets: dict[tuple[Spec | None, Spec | None], set[str]] = defaultdict(set)
     for name, scheme in sorted(schemes.items(), key=lambda item: item[1] in commonest):  # "Linear" is matched last
         targets[scheme] |= {"Linear"} if by_class.get(name) in commonest else patterns(model, name)
+    for fused, scheme in engines.fused_alike(model.layers).items():  # SGLang tries "Linear" before a layer's parts
+        if scheme in targets and scheme not in commonest:
+            targets[scheme].add(fused)
     groups = [{"targets": sorted(names), **group(*scheme)} for scheme, names in targets.items()]
     layouts = {entry["format"] for entry in groups} or {"dense"}
     return {
         "quant_method": "compressed-tensors",
-        "version": library_version,
+        "version": version("compressed-tensors"),
         "quantization_status": "compressed",
         "format": layouts.pop() if len(layouts) == 1 else "mixed-precision",
         "config_groups": {f"group_{index}": entry for index, entry in enumerate(groups)},
@@ -167,10 +175,13 @@ def quantization_config(model: CodedModel) -> dict[str, Any]:
 
 def patterns(model: CodedModel, layer: str) -> set[str]:
     """vLLM matches a layer's name on disk, and transformers its name in memory, or a pattern for experts."""
-    if layer in model.layers and model.layers[layer].kind == "expert":
+    if re.search(r"experts\.\d+\.", layer):
         return {"re:" + re.sub(r"(?<=experts\\\.)\d+", lambda _: r"\d+", re.escape(layer)) + "$"}
-    return {layer, model.memory_names.get(layer, layer)}
+    in_memory = model.memory_names.get(layer)
+    return {layer, in_memory, model.layout.published_name(in_memory)} if in_memory else {layer}
 
 
 def commands(model: CodedModel, folder: str) -> list[str]:
-    return vllm_commands(model, folder, adapter_rank=model.plan.adapter.rank if model.plan.adapter else 0)
+    return vllm_commands(
+        model.with_experts_apart, folder, adapter_rank=model.plan.adapter.rank if model.plan.adapter else 0
+    )

@@ -66,6 +66,8 @@ def check(model: CodedModel) -> list[str]:
     slots(model)
     gguf_tokenizer.splitting_rule(gguf_tokenizer.describe(model.tokenizer))
     warnings = lost_rounding(model, "gguf")
+    if model.unchanged:
+        warnings.append(f"A GGUF file holds only the text decoder, so {name_some(list(model.unchanged))} stay behind.")
     if (context := context_length(config)) < config.max_position_embeddings:
         warnings.append(f"llama.cpp has no sliding window for this family: the context is cut to {context} tokens.")
     return warnings

@@ -17,7 +17,7 @@ from ..schemes import engines
 from ..system.errors import UserError
 from ..system.files import write_json
 from . import plain
-from .advice import refuse_adapter, refuse_fused_experts, refuse_partial_kv, vllm_commands
+from .advice import check_experts_apart, refuse_adapter, refuse_partial_kv, vllm_commands
 from .checked_writing import Parts, add_quantization_config, each_tensor, float_codes, write_checked
 from .coded_model import CodedMatrix, CodedModel
 
@@ -46,17 +46,18 @@ def check(model: CodedModel) -> list[str]:
     if not model.is_quantized:
         return []
     refuse_partial_kv(model, "modelopt")
-    refuse_fused_experts(model, "modelopt")
+    model = model.with_experts_apart
     warnings = ["transformers cannot load this layout correctly. For it, export with --format compressed-tensors."]
     experts = any(layer.kind == "expert" and layer.weight for layer in model.layers.values())
     if algorithm(model) == "FP8_PER_CHANNEL_PER_TOKEN" and experts:
         warnings.append("vLLM reads per-channel FP8 experts only from --format compressed-tensors.")
-    return warnings + engines.warnings_for(model.layers)
+    return warnings + check_experts_apart(model, "modelopt") + engines.warnings_for(model.layers)
 
 
 def write(model: CodedModel, folder: Path) -> None:
     if not model.is_quantized:
         return plain.write(model, folder)
+    model = model.with_experts_apart
 
     def encode(layer: str, coded: CodedMatrix) -> Parts:
         assert coded.spec
@@ -93,4 +94,4 @@ def write_configs(model: CodedModel, folder: Path) -> None:
 
 
 def commands(model: CodedModel, folder: str) -> list[str]:
-    return [*vllm_commands(model, folder), shlex.join(["trtllm-serve", folder])]
+    return [*vllm_commands(model.with_experts_apart, folder), shlex.join(["trtllm-serve", folder])]

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ..quant.plan import Plan
 from ..system.device import linear, upload, widened
 from ..system.shards import whole
-from .architecture import find_routers, first_tensor
+from .architecture import find_decoder, find_head, find_routers, first_tensor
 from .attention import Boundaries, without_masks
 from .batch import Batch, Row
 from .projection import Projection
@@ -77,6 +77,7 @@ class LanguageModel(nn.Module):
     ) -> None:
         super().__init__()
         self.model, self.layers, self.plan = model, layers, plan
+        self.ends = find_decoder(model), find_head(model)  # in a tuple, so that they do not become children
         self.is_frozen = not any(parameter.requires_grad for parameter in model.parameters())
         self.units: list[Any] = []
         self.tensors: dict[str, Tensor] = {}  # sharded parameters and saved buffers, each once
@@ -124,8 +125,7 @@ class LanguageModel(nn.Module):
                 named |= {"documents": documents, "attention_mask": torch.ones_like(ids)}
             return given, named
 
-        decoder, watched = self.model.get_decoder(), [self.model.get_submodule(name) for name in watch]
-        head = self.model.get_output_embeddings()
+        (decoder, head), watched = self.ends, [self.model.get_submodule(name) for name in watch]
         with ExitStack() as hooks:
             if self.chunks_logits:  # for a slice of the tokens, torch would copy a frozen head's weight once a row
                 hooks.enter_context(head.register_forward_pre_hook(lambda _, given: given[0].contiguous()))

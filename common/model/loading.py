@@ -1,6 +1,8 @@
 """Load a model into FSDP2 shards, and find out which fast paths give its own results."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,10 +12,12 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully
 
 from ..quant.plan import Plan, Reader
 from ..system.device import device, upload
+from ..system.errors import UserError, first_line
 from ..system.ranks import gather, together, world_size
 from ..system.shards import allocate, device_mesh, fill, sharded_like_fsdp
-from .architecture import find_attention, find_blocks, install, unique_tensors
+from .architecture import find_attention, find_blocks, unique_tensors
 from .batch import Document, make_batch
+from .installing import install
 from .language_model import LanguageModel
 from .projection import TRAINING_ONLY
 
@@ -62,6 +66,8 @@ def load_sharded(plain: Any, plan: Plan, read: Reader, how: Placement, trained: 
     # Each fast path can be silently wrong on an architecture that nobody tried.
     vocabulary = plain.config.get_text_config().vocab_size
     documents = [Document(ids, ids) for ids in np.random.RandomState(0).randint(vocabulary, size=(3, 6))]
+    with torch.no_grad(), refusing_if_it_fails(plain, "does not run on text alone"):
+        model.own_forward(input_ids=upload(documents[0].ids)[None], use_cache=False)
     model.chunks_logits = model.chunks_logits and _head_gives_the_logits(model, documents[0])
     if model.packs and not how.attn_implementation and may_attend_by_boundaries(plain):
         model.by_boundaries = _attends_by_boundaries(model, *documents)
@@ -69,6 +75,17 @@ def load_sharded(plain: Any, plan: Plan, read: Reader, how: Placement, trained: 
         model.packs = model.packs and _keeps_documents_apart(model, *documents)
     model.release()
     return model
+
+
+@contextmanager
+def refusing_if_it_fails(model: Any, problem: str) -> Iterator[None]:
+    """Around a first forward pass. Some models need a picture, and some use their layers in ways that ours lack."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, TypeError, ValueError, AttributeError, LookupError, AssertionError) as error:
+        raise UserError(f"{type(model).__name__} {problem} ({first_line(error)}). Use another model.") from None
 
 
 def _shard(model: LanguageModel, how: Placement, is_alone: bool) -> None:
@@ -108,9 +125,10 @@ def _keep_from_fsdp(model: LanguageModel, mesh: Any, is_alone: bool) -> set[Any]
 @torch.no_grad()
 def _head_gives_the_logits(model: LanguageModel, document: Document) -> bool:
     widths: list[int] = []
-    with model.model.get_decoder().register_forward_hook(lambda _, __, output: widths.append(output[0].shape[-1])):
+    decoder, head = model.ends
+    with decoder.register_forward_hook(lambda _, __, output: widths.append(output[0].shape[-1])):
         own = model.own_forward(input_ids=upload(document.ids)[None], use_cache=False).logits[0]
-    if [own.shape[-1], *widths] != list(model.model.get_output_embeddings().weight.shape):
+    if [own.shape[-1], *widths] != list(head.weight.shape):
         return False
     difference = model(make_batch([[document]])).logits() - own
     tolerance = (2 * torch.finfo(own.dtype).eps + 1e-5) * (own.abs() + own.abs().mean())

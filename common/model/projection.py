@@ -75,6 +75,15 @@ class Projection(nn.Module):
             is_trainable = key == "weight" and empty.is_floating_point()
             self.register_parameter(key, nn.Parameter(empty, is_trainable) if key in shapes else None)
 
+    @classmethod
+    def __torch_function__(cls, function: Any, _types: Any, args: Any = (), _kwargs: Any = None) -> Any:
+        """Stand in for bare experts, in `torch.bmm(x, experts)`."""
+        if function is not torch.bmm:
+            return NotImplemented
+        x, layer = args
+        ends = torch.arange(1, len(x) + 1, dtype=torch.int32, device=x.device) * x.shape[1]
+        return layer(x.flatten(0, 1), ends).unflatten(0, x.shape[:2])
+
     @property
     def derives_weight(self) -> bool:
         return bool(self.spec) or self.mask is not None or self.lora_A is not None

@@ -20,6 +20,7 @@ class Site(NamedTuple):
     shape: Shape
     parameter: str  # transformers' name for it
     transposed: bool = False  # transformers keeps it as [..., K, N]
+    is_bare: bool = False  # experts that the model multiplies itself, and not through transformers' interface
 
     @property
     def role(self) -> str:

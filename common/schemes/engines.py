@@ -1,4 +1,4 @@
-"""What serving engines accept. The facts were read in the source of vLLM 0.35; docs/schemes.md lists them."""
+"""What serving engines accept. The facts were read in the source of vLLM 0.36 and SGLang 1.0; see docs/schemes.md."""
 
 import re
 import shlex
@@ -36,7 +36,8 @@ def has_kernel(layer: LayerSpecs) -> bool:
         return inputs is None
     given = (inputs.format, inputs.per) if inputs else None
     if layer.kind == "embedding":
-        return weight.is_integer and weight.symmetric and weight.per in ("channel", "group") and not inputs
+        fills_words = weight.is_integer and 32 % weight.grid.bits == 0
+        return fills_words and weight.symmetric and weight.per in ("channel", "group") and not inputs
     if weight.grid.is_microscaled:
         return not inputs or inputs.format == weight.format
     if weight.format == "FP8" and expert:
@@ -50,6 +51,23 @@ def has_kernel(layer: LayerSpecs) -> bool:
         return weight == Spec("INT4", "group", 128)
     dynamic_int8 = given in (("INT8", "token"), ("INT8", "group"))
     return weight.per in ("channel", "group") and (not inputs or (dynamic_int8 and not expert))
+
+
+def _sglang_refuses(layer: LayerSpecs) -> bool:
+    weight, inputs = layer.weight, layer.input
+    if not (weight and weight.is_integer):
+        return False
+    return weight.grid.bits not in (4, 8) or bool(inputs and weight.grid.bits == 4 and layer.kind != "expert")
+
+
+def fused_alike(layers: dict[str, LayerSpecs]) -> dict[str, tuple[Spec | None, Spec | None]]:
+    """The matrices that engines fuse from parts that all have one scheme, by the engines' names."""
+    schemes = defaultdict(set)
+    for name, layer in layers.items():
+        if (match := FUSED.search(name)) and (match["qkv"] or match["mlp"]):
+            fused = name[: match.start()] + ("qkv_proj" if match["qkv"] else "gate_up_proj")
+            schemes[fused].add((layer.weight, layer.input))
+    return {name: each.pop() for name, each in schemes.items() if len(each) == 1}
 
 
 def warnings_for(layers: dict[str, LayerSpecs]) -> list[str]:
@@ -69,6 +87,10 @@ def warnings_for(layers: dict[str, LayerSpecs]) -> list[str]:
             found[f"on Blackwell vLLM rounds inputs to {weight.format} too, which this scheme leaves out"].append(name)
         elif weight and weight.per == "block" and layer.input and layer.input.group_size != BLOCK:
             found[f"with FP8 blocks vLLM scales inputs in groups of {BLOCK}, not as {layer.input}"].append(name)
+        if has_kernel(layer) and layer.kind == "embedding" and weight:
+            found["vLLM loads a quantized embedding in few families: in Gemma 3, and not in Llama"].append(name)
+        elif has_kernel(layer) and _sglang_refuses(layer):
+            found[f"SGLang refuses {scheme}; vLLM serves it"].append(name)
         followed = name.endswith(("q_proj", "k_proj", "gate_proj", "w1"))  # the last part may end in a ragged block
         if weight and weight.per == "block" and followed and layer.shape[-2] % BLOCK:
             found[f"vLLM refuses FP8 blocks in fused layers whose rows are no multiple of {BLOCK}"].append(name)

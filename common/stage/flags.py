@@ -9,7 +9,10 @@ from typing import Any, TypeVar, cast
 
 OWN_TEXT_SIZE = {"cpu": (128, 128), "accelerator": (4096, 512)}  # rows, and tokens in each
 # A run keeps these too, though its script may have no such flag.
-DECIDED = ("global_batch_size", "teacher_model", "eval_size_is_each", "own_text_size", "own_text_is_varied")
+DECIDED = (
+    *("global_batch_size", "teacher_model", "eval_size_is_each"),
+    *("own_text_size", "own_text_is_varied", "reads_as_released"),
+)
 T = TypeVar("T")
 CALIBRATORS = ["max", "mse", "gptq", "reconstruct", "smoothquant", "awq"]
 PRUNERS = ["sparsegpt", "wanda", "magnitude"]
@@ -213,6 +216,7 @@ class Settings(SparseTrainingFlags, PruningFlags, DistillationFlags, StageFlags)
     eval_size_is_each: bool = True
     own_text_size: Sequence[int] = ()
     own_text_is_varied: bool = True
+    reads_as_released: bool = False
 
     def __init__(self, **values: Any) -> None:
         vars(self).update(vars(StageFlags()) | values)

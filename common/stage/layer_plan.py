@@ -25,6 +25,7 @@ _ONLY_WITH_A_SCHEME = ("group_size", "calib_algorithm", "smoothing_strength")
 def make_plan(flags: Settings, recipe: StageRecipe, model: ModelFolder, pruned: list) -> tuple[Plan, Scheme | None]:
     """Also returns the scheme, if this stage is the one that applies it."""
     plan, scheme = _quantized(flags, model)
+    _refuse_shared_layers(model)
     plan = replace(plan, masks=[name for name in model.sites if name in plan.masks or name in pruned])
     if not flags.sparsity or recipe.keep_zeros_layers:
         plan = _with_existing_zeros(flags, recipe, model, plan)
@@ -44,8 +45,13 @@ def make_plan(flags: Settings, recipe: StageRecipe, model: ModelFolder, pruned: 
 def untied_by(plan: Plan, model: ModelFolder) -> str | None:
     """The head or the embedding, if the plan changes it and the two are one matrix."""
     ends = [name for name, site in model.sites.items() if site.kind in ("head", "embedding") and plan.changes(name)]
-    is_tied = ends and model.skeleton.get_output_embeddings().weight is model.skeleton.get_input_embeddings().weight
-    return ends[0] if is_tied else None
+    return ends[0] if ends and model.layout.is_tied else None
+
+
+def _refuse_shared_layers(model: ModelFolder) -> None:
+    if shared := [name for name, site in model.projections.items() if site.parameter not in model.layout.tensors]:
+        problem = f"{model.name} uses one weight in several layers, such as {shared[0]}"
+        raise UserError(f"{problem}, and blocks are compressed one at a time. Use another model.")
 
 
 def _quantized(flags: Settings, model: ModelFolder) -> tuple[Plan, Scheme | None]:

@@ -1,7 +1,7 @@
 """A run's models: calibrated into `start/`, loaded to train or to teach, made to write text, or read for export."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from functools import partial, reduce
 
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..calibration.blocks import Findings, calibrate_blocks, with_findings
 from ..calibration.layers import SOLVERS, Calibration
+from ..calibration.rehearsal import rehearse
 from ..data.batches import chosen_rows, in_batches, openings
 from ..data.rows import added_prefix
 from ..exports.coded_model import CodedModel
@@ -21,6 +22,7 @@ from ..storage.hub import Access, empty_model
 from ..storage.model_folder import ModelFolder, open_model
 from ..storage.stage_files import LAYERS, as_planned, plan_from_json, with_fresh_tensors
 from ..storage.tensor_files import TensorFiles, write_file
+from ..storage.weights import codes_as_published
 from ..system.compiling import agree_on_compiling
 from ..system.errors import UserError
 from ..system.files import holding, read_json, write_json
@@ -119,6 +121,7 @@ def calibrate(run: Run) -> None:
     with holding(run.folder), waiting_at_most(run.flags.ddp_timeout):
         if on_main((run.start_folder / "plan.json").exists):
             return say(f"Calibration is already done, in {run.start_folder}.")
+        _rehearse(run)
         _write_blocks(run, run.calibration)
         agree_on_compiling()
         plan = on_main(lambda: reduce(with_findings, _findings(run), run.plan))
@@ -128,6 +131,12 @@ def calibrate(run: Run) -> None:
         say(f"Not smoothed, since no earlier layer can take the factors: {kinds_of_layers(left)}.")
     if plan.left_alone != run.plan.left_alone:
         say(describe_plan(run, plan))
+
+
+def _rehearse(run: Run) -> None:
+    plan = replace(run.plan, packed=False, adapter=None)
+    read = with_fresh_tensors(run.input.read, run.input.plan, plan, run.input.sites, run.flags.seed)
+    on_main(lambda: rehearse(empty_model(run.config, run.input.access), plan, read))
 
 
 def _write_blocks(run: Run, how: Calibration) -> None:
@@ -148,8 +157,25 @@ def _write_blocks(run: Run, how: Calibration) -> None:
         write_file(file, {name: planned(name) for name in new}, {"findings": json.dumps(findings._asdict())})
 
     model, batches = empty_model(run.config, run.input.access), _batches(run, how)[rank() :: world_size()]
-    for part in calibrate_blocks(model, plan, read, batches, how, finished * blocks_done):
-        on_main(partial(write, *part))
+    restore_codes = _restoring_codes(run)
+    for block, tensors, findings in calibrate_blocks(model, plan, read, batches, how, finished * blocks_done):
+        together(partial(restore_codes, tensors, findings))
+        on_main(partial(write, block, tensors, findings))
+
+
+def _restoring_codes(run: Run) -> Callable[[dict[str, Tensor], Findings], None]:
+    """Puts published codes and scales back into a calibrated block, before later blocks see its outputs."""
+    layers, packing = run.layers_with_codes, run.input.packing
+    published = codes_as_published(run.input.folder, packing, run.input.layout) if packing and layers else None
+
+    def restore(tensors: dict[str, Tensor], findings: Findings) -> None:
+        for layer in (layer for layer in layers if f"{layer}.scale" in tensors):
+            assert published
+            for name, tensor in published(layer, run.plan.weights[layer]).items():
+                tensors[name].detach().copy_(tensor)
+                findings.output_errors.pop(layer, None)
+
+    return restore
 
 
 def _batches(run: Run, how: Calibration) -> list[Tensor]:

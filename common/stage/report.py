@@ -10,6 +10,7 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
+from ..model.architecture import text_size
 from ..quant.plan import Plan
 from ..storage.model_folder import ModelFolder
 from ..system.device import device
@@ -27,7 +28,7 @@ _REMINDER = (
 
 
 def describe_start(flags: Settings, model: ModelFolder) -> str:
-    size, dtype = f"{model.skeleton.num_parameters() / 1e6:,.1f}M parameters", model.record["dtype"]
+    size, dtype = f"{text_size(model.skeleton) / 1e6:,.1f}M parameters", model.record["dtype"]
     set_by_user = _as_words({name: getattr(flags, name) for name in flags.taken if name in flags.given})
     return f"Model: {model.name} ({size}, {dtype}), on {world_size()} x {device().type}\nFlags: {set_by_user or 'none'}"
 
@@ -85,7 +86,7 @@ def describe_plan(run: Run, plan: Plan) -> str:
     lines = [f"Quantization: {plan.quant_cfg or 'none'}" + (f", calibrated by {algorithm}" if algorithm else "")]
     lines += [f"  {len(names):4} x {what}: {kinds_of_layers(names)}" for what, names in alike.items()]
     if plan.weights:
-        everything, plain_bits = run.input.skeleton.num_parameters(), run.config.dtype.itemsize * 8
+        everything, plain_bits = text_size(run.input.skeleton), run.config.dtype.itemsize * 8
         shapes = [(sites[name].shape, spec) for name, spec in plan.weights.items()]
         count = sum(math.prod(shape) for shape, _ in shapes)
         bits = sum(math.prod(shape) * spec.bits_per_weight(shape) for shape, spec in shapes)
@@ -102,7 +103,7 @@ def layer_table(run: Run, layers: dict[str, dict[str, Any]]) -> str:
 
     width = max(map(len, layers))
     projections = [layer for name, layer in layers.items() if name in run.input.projections]
-    rest = run.input.skeleton.num_parameters() - sum(layer["parameters"] for layer in layers.values())
+    rest = text_size(run.input.skeleton) - sum(layer["parameters"] for layer in layers.values())
     everything = [*layers.values(), {"parameters": max(rest, 0), "pruned": 0, "format": None}]
     rows = {n: [layer] for n, layer in layers.items()} | {"all projections": projections, "whole model": everything}
     header = f"\n{'layer':{width}} {'parameters':>14} {'sparsity':>9} {'quantized':>10}"

@@ -54,12 +54,19 @@ class Run:
         stack, blocks = find_blocks(self.input.skeleton)
         return self.recipe.distill_modules or [f"{stack}.{index}" for index in range(len(blocks))]
 
-    @cached_property
+    @property
     def config(self) -> Any:
         config = copy.deepcopy(self.input.config)
         if untied_by(self.plan, self.input):
             config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
         return config
+
+    @property
+    def layers_with_codes(self) -> list[str]:
+        """Those that keep the codes and scales that the input was published with."""
+        if not (self.calibration and self.calibration.moves_only_codes):
+            return []
+        return self.input.already_on_their_grid(self.plan)
 
     def record(self) -> dict[str, Any]:
         """nanoqat.json, but for the hash of the codes."""

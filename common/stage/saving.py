@@ -1,13 +1,17 @@
 """What a run writes of its model: the finished stage, and what makes a checkpoint a model that others can open."""
 
+import math
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from ..model.architecture import unfound_weights
 from ..model.language_model import LanguageModel
 from ..quant.plan import Plan
 from ..storage.adapters import adapter_tensors, write_adapter
 from ..storage.stage_files import LAYERS, PLAN, write_stage_tensors
+from ..storage.tensor_files import TensorWriter
+from ..system.checkpoint_files import STATE
 from ..system.device import peak_bytes
 from ..system.errors import why_missing
 from ..system.files import holding, remove, unlock, write_json, write_text
@@ -24,10 +28,13 @@ def save(run: Run, model: LanguageModel) -> None:
     """The weights, then the figures, and last nanoqat.json, which marks the stage as finished."""
     with holding(run.folder), waiting_at_most(run.flags.ddp_timeout):
         on_main(lambda: remove(run.folder, "model*.safetensors*", "quantization", "masks"))
-        codes_hash, layers = write_stage_tensors(run.folder, model, run.input.skeleton)
+        codes_hash, layers = write_stage_tensors(
+            run.folder, model, run.input.layout, run.input.weights.each_unchanged()
+        )
         _save_adapter(run, model, run.folder)
         eligible = [layer for name, layer in layers.items() if name in run.input.projections]
-        total = sum(layer["parameters"] for layer in eligible) or 1
+        total = sum(math.prod(site.shape) for site in run.input.projections.values())
+        total += unfound_weights(run.input.skeleton, run.input.sites)
         run.metrics["peak_memory_gb"] = max(gather(peak_bytes())) / 1e9
         run.metrics["sparsity"] = sum(layer["pruned"] for layer in eligible) / total
         run.metrics["quantized"] = sum(layer["parameters"] for layer in eligible if layer["format"]) / total
@@ -73,9 +80,17 @@ def checkpoints_of(run: Run, model: LanguageModel) -> Checkpoints:
     def describe(folder: Path) -> dict[str, Any]:
         _save_adapter(run, model, folder)
         on_main(lambda: run.input.save_config_and_tokenizer(folder, run.config))
+        if not (frozen and "model" in frozen):
+            on_main(lambda: _write_unchanged(run, folder / STATE))
         return {"record": run.record(), "plan": asdict(model.plan), "frozen": frozen}
 
     return Checkpoints(run.folder, run.flags.save_total_limit, run.checkpoint, leave_out, describe)
+
+
+def _write_unchanged(run: Run, folder: Path) -> None:
+    writer = TensorWriter(folder, 0)
+    writer.add_all(run.input.weights.each_unchanged())
+    writer.close()
 
 
 def _save_adapter(run: Run, model: LanguageModel, folder: Path) -> None:

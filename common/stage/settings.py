@@ -14,6 +14,7 @@ from ..calibration.layers import Calibration
 from ..data.batches import TrainingRows, shuffled
 from ..data.rows import added_prefix
 from ..data.selection import Data
+from ..model.architecture import text_size
 from ..quant.plan import Plan
 from ..schemes.modifiers import StageRecipe
 from ..schemes.presets import parse_sparsity
@@ -109,17 +110,22 @@ def for_model(flags: Settings, model: ModelFolder) -> Settings:
         say(f"--model_max_length {length} is lowered to {limit}, the most that the model takes.")
         length = limit
     if (recomputes := flags.gradient_checkpointing) is None:
-        recomputes = can_recompute and model.skeleton.num_parameters() >= 1e9
+        recomputes = can_recompute and text_size(model.skeleton) >= 1e9
     elif recomputes and not can_recompute:
         raise UserError(f"{model.name} cannot recompute its blocks. Pass --gradient_checkpointing false.")
     return flags.having(bf16=is_bf16, model_max_length=length, gradient_checkpointing=recomputes)
 
 
-def for_compression(flags: Settings, plan: Plan, scheme: Scheme | None, is_gradual: bool, data: Data) -> Settings:
+def for_compression(
+    flags: Settings, model: ModelFolder, plan: Plan, scheme: Scheme | None, is_gradual: bool, data: Data
+) -> Settings:
     """The algorithms, the scales' rate, and which weights the run ends on. `scheme` is None if it is not new."""
     decided: dict[str, Any] = {}
     if scheme:
-        decided["calib_algorithm"] = flags.calib_algorithm or scheme.algorithm or _default_algorithm(flags, data)
+        asked, on_grid = flags.calib_algorithm or scheme.algorithm, model.already_on_their_grid(plan)
+        if on_grid and not (asked or flags.sparsity):
+            asked = "max" if len(on_grid) == len(plan.weights) else "gptq"  # these leave published codes as they are
+        decided["calib_algorithm"] = asked or _default_algorithm(flags, data)
         if decided["calib_algorithm"] == "smoothquant" and flags.smoothing_strength is None:
             decided["smoothing_strength"] = 0.5 if scheme.smoothing_strength is None else scheme.smoothing_strength
     if flags.sparsity:

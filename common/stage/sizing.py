@@ -4,7 +4,7 @@ import math
 import shutil
 from typing import Any, NamedTuple
 
-from ..model.architecture import find_blocks, find_sites
+from ..model.architecture import find_blocks, find_sites, text_size
 from ..model.loading import may_attend_by_boundaries
 from ..quant.plan import Plan
 from ..system.device import LOGITS_PER_CHUNK, device, kind_of
@@ -40,12 +40,12 @@ def estimate(
     """`model` and `teacher` have no weights. `tokens` is what one rank's batch holds."""
     config, size = model.config.get_text_config(), 2 if flags.bf16 else 4
     (stack, blocks), sites = find_blocks(model), find_sites(model)
-    total, block = model.num_parameters(), max(sum(p.numel() for p in block.parameters()) for block in blocks)
+    total, block = text_size(model), max(sum(p.numel() for p in block.parameters()) for block in blocks)
     outside = total - sum(parameter.numel() for parameter in blocks.parameters())
     count = {name: math.prod(site.shape) for name, site in sites.items()}
 
     scales = sum(math.prod(spec.scale_shape(sites[name].shape)) for name, spec in plan.weights.items())
-    stored = total * size + scales * size + sum(count[name] for name in plan.masks)
+    stored: float = total * size + scales * size + sum(count[name] for name in plan.masks)
     if plan.packed:
         stored -= sum(count[name] * (size - spec.grid.bits / 8) for name, spec in plan.weights.items())
     adapter = 0
@@ -57,8 +57,8 @@ def estimate(
 
     # A trained number is a float32 master, a gradient and two moments. The original, loaded to evaluate, takes the
     # place of the gradients unless it is there as the teacher.
-    others = teacher.num_parameters() * size if teacher else 0
-    shards = frozen + 12 * trained + others + max(4 * trained, total * size * (flags.do_eval and not teacher))
+    others = text_size(teacher) * size if teacher else 0
+    shards: float = frozen + 12 * trained + others + max(4 * trained, total * size * (flags.do_eval and not teacher))
     shards /= flags.shard_size or ranks
 
     # Backward keeps each layer's input and output. An expert sees its share of the tokens.

@@ -27,6 +27,7 @@ from ..system.ranks import joined, on_main, say, together
 from . import resuming
 from .flags import DECIDED, ModelFlags, Settings, output_dir_of
 from .layer_plan import layers_to_prune, make_plan, warn_of_unkept_zeros
+from .notices import describe_formats, describe_input
 from .own_text import own_text_files
 from .report import closing_words, describe_start, describe_work
 from .resuming import clear_results
@@ -71,6 +72,8 @@ def open_run(script_flags: ModelFlags, recipe: StageRecipe | None = None) -> Run
     for model in filter(None, (run.input, run.original, run.teacher)):
         if not (flags.dry_run and model.revision):  # weights on the hub are not fetched for a dry run
             model.check_files_together()
+    if notices := on_main(lambda: describe_input(run) + describe_formats(run)):
+        say("\n".join(notices))
     if flags.dry_run:
         if documents := run.data.for_calibration:
             say(f"\nThe first row:\n{describe_row(documents[0], run.input.tokenizer)}\n")
@@ -113,7 +116,7 @@ def _decide(flags: Settings, recipe: StageRecipe, asked: Settings, earlier: dict
     plan, scheme = make_plan(flags, recipe, model, pruned)
     original, teacher = together(partial(_open_original_and_teacher, flags, model))
     data = _read_data(flags, model)
-    flags = for_compression(flags, plan, scheme, is_gradual(flags, recipe), data)
+    flags = for_compression(flags, model, plan, scheme, is_gradual(flags, recipe), data)
 
     calibration = calibration_for(flags, recipe, model, pruned, quantizes=scheme is not None)
     flags = with_own_text_share(flags, data, calibration, plan)

@@ -1,20 +1,26 @@
 """LoRA adapters as peft names and stores them. peft takes seconds to import, so only runs with an adapter do."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from ..model.architecture import find_blocks
 from ..quant.plan import Adapter, Reader, Site
 from ..system.errors import UserError, did_you_mean
 from ..system.files import read_json, write_text
+from ..system.ranks import warn
+from .layout import Layout
 from .tensor_files import TensorFiles, write_file
 
 _PLAIN_LORA_ONLY = (
     *("use_dora", "lora_bias", "modules_to_save", "rank_pattern", "alpha_pattern", "layer_replication"),
-    *("trainable_token_indices", "alora_invocation_tokens", "use_qalora"),
+    *("trainable_token_indices", "alora_invocation_tokens", "use_qalora", "kasa_config", "monteclora_config"),
 )
+_STARTS_THAT_KEEP_THE_BASE = ("gaussian", "eva", "orthogonal", "mica", "nora")  # PiSSA and OLoRA take a part out of it
+_MERGE_FIRST = "Merge it with peft's merge_and_unload(), and pass the merged model."
 
 
 def adapted_layers(targets: list[str], sites: dict[str, Site]) -> list[str]:
@@ -71,14 +77,36 @@ def write_adapter(
     write_text(folder / "README.md", f"# LoRA adapter\n\n{note}\n")
 
 
+def published_as(adapter: Adapter, layout: Layout) -> tuple[Adapter, dict[str, Site], dict[str, str]]:
+    """The adapter and the sites under their names in the published class, and from those names back to ours."""
+    ours = {layout.published_name(name): name for name in layout.sites}
+    renamed = replace(adapter, layers=list(map(layout.published_name, adapter.layers)))
+    return renamed, {theirs: layout.sites[name] for theirs, name in ours.items()}, ours
+
+
+def read_foreign_adapter(folder: Path, layout: Layout) -> tuple[Adapter, Reader]:
+    """Another tool's, which may have been trained on the class that wraps the decoder."""
+    start = read_json(folder / "adapter_config.json").get("init_lora_weights", True)
+    if isinstance(start, str) and start not in _STARTS_THAT_KEEP_THE_BASE:
+        problem = f"{folder} has init_lora_weights {start}, so it belongs on a base that peft changes as it loads."
+        if not layout.access.reads_as_released:
+            raise UserError(f"{problem} {_MERGE_FIRST}")
+        warn(f"{problem} The run began on the unchanged base, and goes on so.")
+    _, sites, ours = published_as(Adapter(0, 0, []), layout)
+    stored = [name.removeprefix("base_model.model.") for name in TensorFiles(folder).names]
+    if not any(name.startswith(layout.published_name(find_blocks(layout.skeleton)[0])) for name in stored):
+        return read_adapter(folder, layout.sites)
+    adapter, read = read_adapter(folder, sites)
+    return replace(adapter, layers=[ours[name] for name in adapter.layers]), lambda n: read(layout.published_name(n))
+
+
 def read_adapter(folder: Path, sites: dict[str, Site]) -> tuple[Adapter, Reader]:
     """A peft folder as our adapter, and a reader of its `<layer>.lora_A` and `<layer>.lora_B`."""
     config: dict[str, Any] = read_json(folder / "adapter_config.json")
-    merge_first = "Merge it with peft's merge_and_unload(), and pass the merged model."
     unusual = [key for key in _PLAIN_LORA_ONLY if config.get(key)]
     if config.get("peft_type") != "LORA" or unusual:
         kind = ", ".join(unusual) or config.get("peft_type")
-        raise UserError(f"{folder} is not a plain LoRA adapter ({kind}). {merge_first}")
+        raise UserError(f"{folder} is not a plain LoRA adapter ({kind}). {_MERGE_FIRST}")
 
     files, targets = TensorFiles(folder), config.get("target_parameters") or []
     wrapped = {name for name in sites if f"base_model.model.{name}.lora_A.weight" in files.names}
@@ -86,7 +114,7 @@ def read_adapter(folder: Path, sites: dict[str, Site]) -> tuple[Adapter, Reader]
     layers = [name for name in sites if name in wrapped or (name in experts and sites[name].kind == "expert")]
     names = _peft_names(layers, sites)
     if odd := sorted(files.names ^ {f"{name}.lora_{side}.weight" for name in names.values() for side in "AB"}):
-        raise UserError(f"The adapter in {folder} does not fit its base model at {odd[0]}. {merge_first}")
+        raise UserError(f"The adapter in {folder} does not fit its base model at {odd[0]}. {_MERGE_FIRST}")
     rank = config["r"]
 
     def read(name: str) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """From a model's name to a local folder, its config, tokenizer and modules, with a clear answer where that fails."""
 
 import copy
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -8,14 +9,18 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+import transformers
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
+from transformers.models.auto import modeling_auto as auto
 
 from ..system.errors import UserError, first_line
+from .tensor_files import INDEX, weight_files
 
 _NOT_NEEDED = ["original/*", "onnx/*"]
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.py", "*.tiktoken", "README.md"]
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.py", "*.tiktoken", "*.model.v*", "README.md"]
+_SMALL_FILES += ["LICEN[CS]E*", "NOTICE*", "USE_POLICY*"]
+_WRAPPERS = auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES | auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,7 @@ class Access:
     trust_remote_code: bool = False
     attn_implementation: str | None = None
     bf16: bool = True
+    reads_as_released: bool = False  # no flag: for what release 0.1 began, which saw some models otherwise
 
 
 def locate(name: str, flag: str, access: Access, revision: str | None = None) -> Path:
@@ -40,10 +46,23 @@ def locate(name: str, flag: str, access: Access, revision: str | None = None) ->
     return _download(name, flag, access, revision, _SMALL_FILES, enough="*config.json")
 
 
-def fetch_weights(name: str, access: Access, revision: str) -> None:
+def fetch_weights(name: str, folder: Path, access: Access) -> None:
+    """`folder` has the small files. An index may name files of any name, such as a prediction block's own."""
+    revision = folder.name
+    if (folder / INDEX).exists():
+        files = [path.name for path in weight_files(folder)]
+        _download(name, "The model", access, revision, files, enough=files[0])
+        return
     for pattern in ("model*.safetensors", "adapter_model.safetensors", "pytorch_model*.bin", "adapter_model.bin"):
         if any(_download(name, "The model", access, revision, [pattern], enough=pattern).glob(pattern)):
             return
+
+
+def files_on_the_hub(name: str, revision: str) -> list[str]:
+    """Also those that were not fetched; none where the hub cannot be reached."""
+    with suppress(Exception):
+        return huggingface_hub.list_repo_files(name, revision=revision)
+    return []
 
 
 def _download(name: str, flag: str, access: Access, revision: str | None, patterns: list[str], enough: str) -> Path:
@@ -71,11 +90,9 @@ def read_config(folder: Path, access: Access) -> Any:
         fix = "Pass --trust_remote_code if you trust it." if "custom code" in str(error) else "Check the file."
         raise UserError(f"{folder / 'config.json'} cannot be used: {first_line(error)} {fix}") from None
 
-    if packed := getattr(config, "quantization_config", None):
-        problem = f"{folder} is already quantized and packed ({packed.get('quant_method', 'by another tool')})."
-        raise UserError(f"{problem} Start from the unquantized model, or from the stage that was exported.")
-    known = config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-    is_encoder = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False)
+    known = config.model_type in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES | _WRAPPERS
+    is_masked = config.model_type in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    is_encoder = is_masked and not getattr(config, "is_decoder", False)
     other_task = any(name.endswith(("Classification", "QuestionAnswering")) for name in config.architectures or [])
     custom = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
     if not (known or custom) or is_encoder or other_task or getattr(config, "is_encoder_decoder", False):
@@ -97,16 +114,33 @@ def read_tokenizer(folder: Path, access: Access) -> Any:
 
 
 def empty_model(config: Any, access: Access) -> Any:
+    """The class that is trained: AutoModelForCausalLM's, or where it has none, the wrapper around the decoder."""
+    is_custom = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    if config.model_type in _WRAPPERS.keys() - auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() and not is_custom:
+        return _build(getattr(transformers, _WRAPPERS[config.model_type])._from_config, config, access)
+    return _build(partial(AutoModelForCausalLM.from_config, trust_remote_code=access.trust_remote_code), config, access)
+
+
+def empty_wrapper(config: Any, access: Access, trained_class: str) -> Any:
+    """The class that the model is published as, if that is another."""
+    wrapper = _WRAPPERS.get(config.model_type, trained_class)
+    if trained_class in (wrapper, *(config.architectures or [])):
+        return None
+    return _build(getattr(transformers, wrapper)._from_config, config, access)
+
+
+def _build(from_config: Callable, config: Any, access: Access) -> Any:
     """Parameters are on the meta device. Buffers are real, since files do not hold the rotary tables and their kin."""
 
     def to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> Any:
         return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
-    options = {"attn_implementation": access.attn_implementation, "trust_remote_code": access.trust_remote_code}
+    options = {"dtype": config.dtype, "attn_implementation": access.attn_implementation}
     try:
         with nn.modules.module.register_module_parameter_registration_hook(to_meta):
-            return AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=config.dtype, **options).eval()
-    except (ValueError, ImportError) as error:
-        if not access.attn_implementation:
-            raise
-        raise UserError(f"--attn_implementation {access.attn_implementation}: {error}") from None
+            return from_config(copy.deepcopy(config), **options).eval()
+    except Exception as error:
+        if access.attn_implementation and isinstance(error, ValueError | ImportError):
+            raise UserError(f"--attn_implementation {access.attn_implementation}: {error}") from None
+        problem = f"transformers cannot build this {config.model_type} model: {first_line(error)}"
+        raise UserError(f"{problem} Check that it loads there.") from None

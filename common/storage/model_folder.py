@@ -1,9 +1,8 @@
 """A model on disk: a transformers model, a peft adapter, a finished stage or a checkpoint, all opened the same way."""
 
-import copy
 import hashlib
 import json
-import shutil
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -12,18 +11,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..model.architecture import find_sites
-from ..model.projection import merged_weight
 from ..quant.plan import Plan, Reader, Site
-from ..system.checkpoint_files import MANIFEST, StateFiles, check_whole, check_whole_together, list_checkpoints
+from ..system.checkpoint_files import MANIFEST, STATE, StateFiles, check_whole, check_whole_together, list_checkpoints
 from ..system.errors import UserError
 from ..system.files import read_json
-from ..system.ranks import say, together
+from ..system.ranks import say, together, warn
 from . import hub
-from .adapters import read_adapter
-from .hub import Access, empty_model
-from .stage_files import PLAN, SUBFOLDERS, as_planned, plan_from_json, settled
-from .tensor_files import TensorFiles, memory_reader
+from .descriptions import copy_descriptions, describing_files, other_files
+from .hub import Access
+from .layout import Layout
+from .packed_files import Packing, UnpackedFiles, read_packing
+from .stage_files import PLAN, as_planned, plan_from_json, settled
+from .tensor_files import INDEX, TensorFiles
+from .weights import Weights, merged_with_adapter, weights_in
 
 
 @dataclass
@@ -31,21 +31,29 @@ class ModelFolder:
     name: str  # a hub name or an absolute path
     revision: str | None
     folder: Path
-    access: Access
-    config: Any
+    layout: Layout
     plan: Plan
     record: dict[str, Any]  # nanoqat.json, or what it would say before the first stage
     base: "ModelFolder | None" = None  # the model that a lone adapter applies to
+    packing: Packing | None = None  # of a checkpoint that was published packed
     is_known_whole: bool = False
 
-    @cached_property
+    @property
+    def access(self) -> Access:
+        return self.layout.access
+
+    @property
+    def config(self) -> Any:
+        return self.layout.config
+
+    @property
     def skeleton(self) -> Any:
         """The plain model, without weights."""
-        return empty_model(self.config, self.access)
+        return self.layout.skeleton
 
-    @cached_property
+    @property
     def sites(self) -> dict[str, Site]:
-        return find_sites(self.skeleton)
+        return self.layout.sites
 
     @cached_property
     def projections(self) -> dict[str, Site]:
@@ -58,18 +66,27 @@ class ModelFolder:
         return hub.read_tokenizer(self.folder, self.access)
 
     @cached_property
-    def read(self) -> Reader:
-        """The first use fetches the weights if they are on the hub, and checks the files."""
+    def weights(self) -> Weights:
+        """The first use fetches them if they are on the hub, and checks the files."""
         if self.revision:
             if not any(self.folder.glob("*.safetensors")):
                 say(f"Fetching the weights of {self.name}.")
-            hub.fetch_weights(self.name, self.access, self.revision)
+            hub.fetch_weights(self.name, self.folder, self.access)
         if self.base:
-            return _merged_reader(self, self.base)
-        return _checkpoint_reader(self) if (self.folder / MANIFEST).exists() else _folder_reader(self)
+            return merged_with_adapter(self.base.weights, self.folder, self.layout)
+        if (self.folder / MANIFEST).exists():
+            return _checkpoint_weights(self)
+        files = (
+            UnpackedFiles(self.folder, self.packing, self.config.dtype) if self.packing else TensorFiles(self.folder)
+        )
+        return weights_in(files, self.layout, self.plan)
+
+    @property
+    def read(self) -> Reader:
+        return self.weights.read
 
     def check_files(self) -> None:
-        _ = self.read
+        _ = self.weights
 
     def check_files_together(self) -> None:
         """Each rank takes the checksums of its share of a checkpoint."""
@@ -78,15 +95,21 @@ class ModelFolder:
             self.is_known_whole = True
         together(self.check_files)
 
+    @property
+    def descriptions(self) -> dict[str, Path]:
+        return describing_files(*(model.folder for model in (self.base, self) if model))
+
     def save_config_and_tokenizer(self, folder: Path, config: Any) -> None:
-        config = copy.deepcopy(config)
-        config.architectures = [type(self.skeleton).__name__]
-        config.save_pretrained(folder)
-        self.tokenizer.save_pretrained(folder)
-        for source in (*([self.base.folder] if self.base else []), self.folder):
-            code = source.glob("*.py") if hasattr(config, "auto_map") else []
-            for file in (*source.glob("generation_config.json"), *source.glob("*.model"), *code):
-                shutil.copyfile(file, folder / file.name)
+        copy_descriptions(self.descriptions, folder, config, type(self.layout.published).__name__)
+
+    def files_left_out(self) -> list[str]:
+        found = [path.name for model in (self.base, self) if model for path in model.folder.iterdir()]
+        on_the_hub = hub.files_on_the_hub(self.name, self.revision) if self.revision else []
+        return other_files(found + on_the_hub, self.descriptions)
+
+    def already_on_their_grid(self, plan: Plan) -> list[str]:
+        """The layers to which `plan` gives a format that this model was published in."""
+        return [name for name, spec in plan.weights.items() if self.packing and spec in self.packing.specs]
 
     def fingerprint(self) -> str:
         """Tells this model from another at the same path. It samples a few weights, since hashing all takes minutes."""
@@ -106,10 +129,10 @@ def open_model(
     plan = Plan()
     record: dict[str, Any] = {"original_model": name, "revision": revision, "dtype": dtype, "stages": []}
 
-    if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
+    if _holds_an_adapter(name, revision, folder, access):
         base = _adapter_base(folder, access)
         record["dtype"] = base.record["dtype"]
-        return ModelFolder(name, revision, folder, access, base.config, plan, record, base)
+        return ModelFolder(name, revision, folder, base.layout, plan, record, base)
     if (folder / MANIFEST).exists():
         manifest = read_json(folder / MANIFEST)
         plan, record = plan_from_json(manifest["plan"]), manifest["record"]
@@ -121,10 +144,35 @@ def open_model(
         newest = [f", or give a checkpoint such as {path}" for path in list_checkpoints(folder).values()][-1:]
         raise UserError(f"{flag} {name} is an unfinished run. Run its command again to finish it{''.join(newest)}.")
     config = hub.read_config(folder, access)
-    for part in (config, *(getattr(config, key) for key in config.sub_configs)):
-        if part is not None:
-            part.dtype = getattr(torch, record["dtype"])
-    return ModelFolder(name, revision, folder, access, config, plan, record)
+    packed = [vars(part).pop("quantization_config", None) for part in _with_its_parts(config)]
+    packing = next((read_packing(folder, settings) for settings in packed if settings), None)
+    for part in _with_its_parts(config):
+        part.dtype = getattr(torch, record["dtype"])
+    return ModelFolder(name, revision, folder, Layout(config, access), plan, record, packing=packing)
+
+
+def _with_its_parts(config: Any) -> Iterator[Any]:
+    yield config
+    for part in filter(None, (getattr(config, key) for key in config.sub_configs)):
+        yield from _with_its_parts(part)
+
+
+def _holds_an_adapter(name: str, revision: str | None, folder: Path, access: Access) -> bool:
+    """Some tools leave the base model's config.json beside an adapter, and some an adapter beside merged weights."""
+    has_adapter, has_config = ((folder / file).exists() for file in ("adapter_config.json", "config.json"))
+    if not (has_adapter and has_config):
+        return has_adapter
+    if revision and not (folder / INDEX).exists():
+        hub.fetch_weights(name, folder, access)
+    if not any(any(folder.glob(pattern)) for pattern in ("model*.safetensors*", "pytorch_model*")):
+        return True
+    if access.reads_as_released:
+        warn(f"the adapter in {folder} is not applied, since the run began without it.")
+        return False
+    raise UserError(
+        f"{folder} holds whole weights and an adapter_config.json, and nothing says whether the adapter is merged. If "
+        "it is, remove the adapter's files. If not, move them to a folder of their own, and give that."
+    )
 
 
 def open_original(model: ModelFolder, moved_to: str | None) -> ModelFolder:
@@ -156,65 +204,37 @@ def _adapter_base(folder: Path, access: Access) -> ModelFolder:
     return base
 
 
-def _folder_reader(model: ModelFolder) -> Reader:
-    files = TensorFiles(model.folder)
-    if not files.names:
-        raise UserError(f"{model.folder} has no weights (*.safetensors). Copy or download the model again, whole.")
-    packed = {model.sites[layer].parameter for layer in model.plan.weights if model.plan.packed}
-    read_plain = memory_reader(model.skeleton, files, packed)
-    extras: dict[str, Reader] = {name: TensorFiles(model.folder / name).read for name in ("quantization", "masks")}
-    if model.plan.adapter:
-        extras["adapter_model"] = read_adapter(model.folder / "adapter_model", model.sites)[1]
-    parameters = {name for name, _ in model.skeleton.named_parameters(remove_duplicate=False)}
-    plain_names = model.skeleton.state_dict().keys()
-
-    def read(name: str) -> Tensor:
-        layer, _, key = name.rpartition(".")
-        site = model.sites.get(layer) if key == "weight" else None
-        name = site.parameter if site else name
-        if name not in plain_names:
-            return extras[SUBFOLDERS[key]](name)
-        tensor = read_plain(name)
-        if name in parameters and tensor.is_floating_point():
-            tensor = tensor.to(model.config.dtype)
-        return tensor.mT if site and site.transposed else tensor
-
-    return read
-
-
-def _merged_reader(model: ModelFolder, base: ModelFolder) -> Reader:
-    adapter, read_factor = read_adapter(model.folder, base.sites)
-
-    def read(name: str) -> Tensor:
-        layer, _, key = name.rpartition(".")
-        if key != "weight" or layer not in adapter.layers:
-            return base.read(name)
-        lora_A, lora_B = read_factor(f"{layer}.lora_A"), read_factor(f"{layer}.lora_B")
-        return merged_weight(base.read(name), None, lora_A, lora_B, adapter.scaling)
-
-    base.check_files()
-    return read
-
-
-def _checkpoint_reader(model: ModelFolder) -> Reader:
+def _checkpoint_weights(model: ModelFolder) -> Weights:
     if not model.is_known_whole:
         check_whole(model.folder)
     manifest, files = read_json(model.folder / MANIFEST), StateFiles(model.folder)
     saved, aliases, trained = files.names(), manifest["aliases"], set(manifest["trained"])
-    plan = plan_from_json(manifest["plan"])
+    plan, dtype, base = plan_from_json(manifest["plan"]), model.config.dtype, None
     # An adapter's checkpoint does not repeat the frozen weights: the run's calibrated start, or else its input.
     frozen, where = None, manifest["frozen"] or {}
     if "model" in where:
-        frozen = open_model(where["model"], model.access, f"{model.folder}'s base model", where["revision"]).read
+        as_released = model.record["stages"][-1]["flags"].get("reads_as_released", True)
+        access = replace(model.access, reads_as_released=as_released)
+        base = open_model(where["model"], access, f"{model.folder}'s base model", where["revision"]).weights
+        frozen = base.read
     elif where and not (start := model.folder.parent / where["folder"]).is_dir():
         raise UserError(f"{model.folder} holds an adapter, whose frozen weights belong in {start}. Copy that too.")
     elif where:
         frozen = TensorFiles(start).read
 
     def read(name: str) -> Tensor:
+        if name not in aliases and name.removesuffix(".weight") in aliases:  # bare experts that the run left alone
+            return read(name.removesuffix(".weight")).mT
         if frozen and aliases[name] not in saved:
             return as_planned(frozen, plan, model.sites)(aliases[name])
         tensor = files.read(aliases[name])
-        return tensor.to(model.config.dtype) if aliases[name] in trained else tensor
+        return tensor.to(dtype) if aliases[name] in trained else tensor
 
-    return settled(read, aliases, plan, model.config.dtype)
+    read_settled, beside = settled(read, aliases, plan, dtype), TensorFiles(model.folder / STATE)
+    if base or beside.names:
+        return base._replace(read=read_settled) if base else Weights(read_settled, beside.shapes, beside.read)
+    # Release 0.1 kept a tower among the trained tensors.
+    towers = {n: t for n, t in model.skeleton.state_dict().items() if n in aliases and n not in model.layout.names}
+    pieces = {key: (n, piece.shape) for n, t in towers.items() for key, piece in model.layout.to_disk(n, t).items()}
+    shapes = {key: tuple(shape) for key, (_, shape) in pieces.items()}
+    return Weights(read_settled, shapes, lambda key: model.layout.to_disk(pieces[key][0], read(pieces[key][0]))[key])

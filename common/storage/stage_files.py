@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 import zlib
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -13,14 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..model.architecture import find_sites
 from ..model.language_model import LanguageModel
 from ..model.projection import TRAINING_ONLY, merged_weight
 from ..quant.formats import Spec
 from ..quant.plan import Adapter, Plan, Reader, Site
 from ..quant.quantizers import dequantize, learned_scale, pack, per_weight, stored_codes, to_fields
 from ..system.ranks import on_main
-from .tensor_files import TensorWriter, to_disk
+from .layout import Layout
+from .tensor_files import TensorWriter
 
 # Where a stage keeps each kind of tensor that a plain transformers model does not have.
 SUBFOLDERS = dict.fromkeys(["scale", "zero_point", "global_scale", "input_scale", "kv_scales"], "quantization")
@@ -40,9 +40,11 @@ def plan_fingerprint(plan: Plan) -> str:
 
 
 @torch.no_grad()
-def write_stage_tensors(folder: Path, model: LanguageModel, skeleton: Any) -> tuple[str, dict[str, dict[str, Any]]]:
+def write_stage_tensors(
+    folder: Path, model: LanguageModel, layout: Layout, unchanged: Iterable[tuple[str, Tensor]]
+) -> tuple[str, dict[str, dict[str, Any]]]:
     """The first rank writes, and gathers one module at a time. It gets the codes' hash and each layer's figures."""
-    plan, sites, dtype = model.plan, find_sites(skeleton), skeleton.config.dtype
+    plan, sites, dtype = model.plan, layout.sites, layout.config.dtype
     read, size = settled(model.read, model.aliases, plan, dtype), sum(t.numel() for t in model.tensors.values())
     writers = {name: TensorWriter(folder / name, size * dtype.itemsize) for name in ("", "quantization", "masks")}
     layers: dict[str, dict[str, Any]] = {}
@@ -55,7 +57,7 @@ def write_stage_tensors(folder: Path, model: LanguageModel, skeleton: Any) -> tu
                 continue
             if key == "weight" and (site := sites.get(module)):
                 name, tensor = site.parameter, tensor.mT if site.transposed else tensor
-            for disk_name, piece in to_disk(skeleton, {name: tensor}).items():
+            for disk_name, piece in layout.to_disk(name, tensor).items():
                 writers[""].add(disk_name, piece)
         if module in sites and f"{module}.weight" in tensors:
             layers[module] = _describe_layer(module, tensors, sites[module], plan.weights.get(module))
@@ -68,6 +70,7 @@ def write_stage_tensors(folder: Path, model: LanguageModel, skeleton: Any) -> tu
     for module, names in by_module.items():
         tensors = {name: read(name).to(dtype) if model.tensors[name].requires_grad else read(name) for name in names}
         on_main(partial(write, module, tensors))
+    on_main(lambda: writers[""].add_all(unchanged))
     for writer in writers.values():
         on_main(writer.close)
     return combined_digest({name: each.pop("digest") for name, each in layers.items() if each["format"]}), layers

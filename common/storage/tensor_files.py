@@ -1,33 +1,24 @@
-"""Folders of safetensors files, read and written one tensor at a time, under their names on disk or in memory.
+"""Folders of safetensors files, read and written one tensor at a time."""
 
-The two differ: experts are one 3-D parameter in memory and many tensors on disk, and older files have older names.
-transformers' own conversion tables translate.
-"""
-
-import copy
 import errno
 import json
 import math
 import os
 import re
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers import core_model_loading as loading
-from transformers.conversion_mapping import get_model_conversion_mapping
 
 from ..quant.formats import Shape
 from ..system.errors import UserError
 from ..system.files import sync
 
-_INDEX, _WEIGHTS_PER_OPENING = "model.safetensors.index.json", 16 << 20
+INDEX, _WEIGHTS_PER_OPENING = "model.safetensors.index.json", 16 << 20
 _load_pickled = partial(torch.load, map_location="cpu", mmap=True, weights_only=True)
 
 
@@ -38,13 +29,15 @@ class TensorFiles:
         self.folder, self.metadata = Path(folder), list[dict[str, str]]()
         self._files: dict[str, Path] = {}
         self.shapes: dict[str, Shape] = {}
-        for path in _weight_files(self.folder):
+        self.in_fp8: list[str] = []
+        for path in weight_files(self.folder):
             try:
                 if path.suffix == ".bin":
                     shapes = {name: tuple(tensor.shape) for name, tensor in _load_pickled(path).items()}
                 else:
                     with safe_open(path, "pt") as file:
                         shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.offset_keys()}
+                        self.in_fp8 += [name for name in shapes if file.get_slice(name).get_dtype().startswith("F8")]
                         self.metadata.append(file.metadata())
             except (SafetensorError, OSError, RuntimeError, EOFError) as error:
                 raise UserError(f"{path} is missing, torn or damaged ({error}). Copy or download it again.") from None
@@ -68,15 +61,15 @@ class TensorFiles:
             yield read(name)
 
 
-def _weight_files(folder: Path) -> list[Path]:
+def weight_files(folder: Path) -> list[Path]:
     if (folder / "model.safetensors").exists():
         return [folder / "model.safetensors"]
-    if (folder / _INDEX).exists():
+    if (folder / INDEX).exists():
         try:
-            names = set(json.loads((folder / _INDEX).read_text())["weight_map"].values())
+            names = set(json.loads((folder / INDEX).read_text())["weight_map"].values())
             return [folder / name for name in sorted(names)]
         except (ValueError, KeyError):
-            raise UserError(f"{folder / _INDEX} is damaged. Copy or download it again.") from None
+            raise UserError(f"{folder / INDEX} is damaged. Copy or download it again.") from None
     return sorted(folder.glob("*.safetensors")) or sorted(folder.glob("*_model*.bin"))
 
 
@@ -116,6 +109,10 @@ class TensorWriter:
         else:  # copied, because safetensors refuses views of one storage, as the experts of a layer are
             self.waiting[name] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
 
+    def add_all(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        for name, tensor in tensors:
+            self.add(name, tensor)
+
     def _flush(self) -> None:
         if self.waiting:
             self.files.append(list(self.waiting))
@@ -132,56 +129,4 @@ class TensorWriter:
             index |= dict.fromkeys(names, file)
         if count > 1:
             contents = {"metadata": {"total_size": self.total_bytes}, "weight_map": index}
-            (self.folder / _INDEX).write_text(json.dumps(contents, indent=2))
-
-
-def memory_reader(model: Any, files: TensorFiles, packed: set[str]) -> Callable[[str], Tensor]:
-    """A function that reads any of the model's tensors by its name in memory. It checks first that all are there."""
-    expected = model.state_dict(keep_vars=True)
-    conversions = get_model_conversion_mapping(model)
-    renamings = [entry for entry in conversions if isinstance(entry, loading.WeightRenaming)]
-    converters = [entry for entry in conversions if isinstance(entry, loading.WeightConverter)]
-    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-
-    pieces: dict[str, list[tuple[str, Any]]] = defaultdict(list)
-    for key in sorted(files.names, key=loading.dot_natural_key):
-        name, pattern = loading.rename_source_key(key, renamings, converters, model.base_model_prefix, expected)
-        if name not in expected and key in expected:
-            name, pattern = key, None
-        pieces[name].append((key, pattern))
-
-    # Where each tensor comes from. A converter may split one tensor into several, and a tied one is saved once.
-    origin = {name: name for name in pieces}
-    for name, [(_, pattern), *_] in pieces.items():
-        targets = by_pattern[pattern].target_patterns if pattern else []
-        origin |= {name.replace(targets[0], target): name for target in targets[1:]}
-    twins = {id(expected[name]): name for name in origin if name in expected}
-
-    def resolve(name: str) -> str:
-        return name if name in origin else twins.get(id(expected[name]), name)
-
-    for name, tensor in expected.items():
-        if resolve(name) not in origin:
-            raise UserError(f"{files.folder} has no weights for {name}. Copy or download the model again, whole.")
-        key, pattern = pieces[origin[resolve(name)]][0]
-        if pattern is None and name not in packed and files.shapes[key] != tensor.shape:
-            problem = f"has shape {list(files.shapes[key])}, but config.json asks for {list(tensor.shape)}."
-            raise UserError(f"{key} in {files.folder} {problem} Use the config.json that belongs to these weights.")
-
-    def read(name: str) -> Tensor:
-        name = resolve(name)
-        key, pattern = (parts := pieces[origin[name]])[0]
-        if pattern is None:
-            return files.read(key)
-        converter = copy.deepcopy(by_pattern[pattern])
-        for (key, pattern), piece in zip(parts, files.read_each(key for key, _ in parts), strict=True):
-            converter.add_tensor(origin[name], key, pattern, piece)
-        tensor = converter.convert(origin[name], model=model, config=model.config)[name]
-        return tensor[0] if isinstance(tensor, list) else tensor
-
-    return read
-
-
-def to_disk(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Tensors under the names, and in the pieces, that `save_pretrained` would give them."""
-    return loading.revert_weight_conversion(model, tensors)
+            (self.folder / INDEX).write_text(json.dumps(contents, indent=2))

@@ -1,0 +1,103 @@
+"""A tiny model of any architecture in transformers: its default config, with each size made small by its name."""
+
+import re
+
+import tiny
+import torch
+import transformers
+from transformers import AutoConfig
+from transformers.models.auto import modeling_auto as auto
+
+LAYERS = 4
+SIZES = {  # the first pattern that fits a whole key
+    r".*vocab_size.*|vocab_size_base": tiny.VOCABULARY,
+    r"(num|n)_(kv_shared|nextn_predict|mtp|dense)_layers|first_k_dense_replace|moe_layer_start_index": 1,
+    r".*(num|n)_.*layers?|(de|en)coder_layers|depth|layers|num_blocks": LAYERS,
+    r".*(experts_per_tok(en)?|top_?k(_experts)?|moe_k|selected_experts)": 2,
+    r"(n|num)_(expert_)?(shared_experts?|groups?)|topk_group|mamba_n_groups|(moe_)?num_shared_experts": 1,
+    r".*(num|n)_.*experts?": 4,
+    r"mamba_(n|num)_heads|n_mamba_heads": 8,
+    r".*heads?(_kv)?|num_query_groups": 4,
+    r"qk_head_dim": 32,
+    r".*(head_dim|head_size|d_head|kv_channels|d_kv|d_state|state_size|chunk_size)": 16,
+    r"rotary_dim": 8,
+    r".*_rank|.*_per_layer_input": 32,
+    r".*(intermediate|ffn|inner|mlp|d_ff|dff|d_ssm|expert_hidden).*(size|dim|mlp)": 128,
+    r"n_inner|d_inner|d_ff|dff|mamba_d_ssm": 128,
+    r".*hidden_(size|dim)|d_model|n_embd|.*_dim|dim|.*_width|width|.*(embed(ding)?|latent)_size": 64,
+}
+HALF = ("num_key_value_heads", "num_kv_heads", "kv_n_heads", "num_query_groups")
+
+
+def decoder_only():
+    """Each model type that has a decoder-only language model, and the class that it is published as."""
+    names = auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES | auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES
+    names |= auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    return {kind: name for kind, name in sorted(names.items()) if not _has_text_encoder(kind)}
+
+
+def _has_text_encoder(kind):
+    is_masked = kind in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    return is_masked or getattr(transformers.CONFIG_MAPPING[kind], "is_encoder_decoder", False) is True
+
+
+def shrink(settings):
+    depths = {value for key, value in settings.items() if _size(key, value) == LAYERS and re.search("layer|depth", key)}
+    small = {}
+    for key, value in settings.items():
+        if isinstance(value, dict) and not re.search("2(id|label)|rope", key):
+            value = shrink(value)
+        elif isinstance(value, list) and value and len(value) in depths:
+            kinds = [each for index, each in enumerate(value) if each not in value[:index]]
+            value = [_size(key, kinds[index % len(kinds)]) for index in range(LAYERS)]
+        elif isinstance(value, list) and re.search("layer|index|indices|block", key) and _are_numbers(value):
+            value = sorted({each % LAYERS if each >= 0 else each for each in value})[:2]
+        elif re.search("token_(id|index)s?$", key):
+            value = _token(key, value, len(small))
+        elif key in HALF and value:
+            value = 4 if value in (settings.get("num_attention_heads"), settings.get("n_heads")) else 2
+        else:
+            value = [_size(key, each) for each in value] if isinstance(value, list) else _size(key, value)
+        small[key] = value
+    if "num_kv_shared_layers" in small:
+        small["num_kv_shared_layers"] = 2
+    for rope in (small.get("rope_parameters"), small.get("rope_scaling")):
+        if rope and "mrope_section" in rope:
+            pairs = int(8 * rope.get("partial_rotary_factor", 1))
+            rope["mrope_section"] = [pairs - pairs // 3 * 2, pairs // 3, pairs // 3]
+    return small
+
+
+def _are_numbers(values):
+    return all(type(each) is int for each in values)
+
+
+def _size(key, value):
+    sizes = (size for pattern, size in SIZES.items() if re.fullmatch(pattern, key))
+    return next(sizes, value) if type(value) is int and value > 1 else value
+
+
+def _token(key, value, number):
+    """Tokens that stand for pictures and sound get ids that the tokenizer never gives."""
+    if not isinstance(value, int | list):
+        return value
+    token = {"pad": 0, "bos": 1, "eos": 2}.get(key[:3], 320 + number % 11)
+    return [token] if isinstance(value, list) else token
+
+
+def make_model(folder, kind, **settings):
+    """Saves it, with a tokenizer, and returns its class."""
+    model_class = getattr(transformers, decoder_only()[kind])
+    config = AutoConfig.for_model(kind)
+    config = type(config).from_dict(shrink(config.to_dict()) | settings)
+    with torch.device("meta"):
+        if (count := model_class._from_config(config).num_parameters()) > 1e8:
+            raise ValueError(f"It still has {count} parameters.")
+    torch.manual_seed(0)
+    model = model_class._from_config(config)
+    with torch.no_grad():  # norms of all ones, and blocks that add next to nothing, would hide mistakes
+        for parameter in filter(torch.is_floating_point, model.parameters()):
+            parameter.nan_to_num_(0, 0, 0).add_(0.05 * torch.randn_like(parameter))
+    model.bfloat16().save_pretrained(folder)
+    tiny.make_tokenizer().save_pretrained(folder)
+    return model_class
