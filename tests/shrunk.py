@@ -13,18 +13,29 @@ SIZES = {  # the first pattern that fits a whole key
     r".*vocab_size.*|vocab_size_base": tiny.VOCABULARY,
     r"(num|n)_(kv_shared|nextn_predict|mtp|dense)_layers|first_k_dense_replace|moe_layer_start_index": 1,
     r".*(num|n)_.*layers?|(de|en)coder_layers|depth|layers|num_blocks": LAYERS,
+    r"index_topk": 16,
     r".*(experts_per_tok(en)?|top_?k(_experts)?|moe_k|selected_experts)": 2,
     r"(n|num)_(expert_)?(shared_experts?|groups?)|topk_group|mamba_n_groups|(moe_)?num_shared_experts": 1,
     r".*(num|n)_.*experts?": 4,
+    r"mamba_d_head": 16,
     r"mamba_(n|num)_heads|n_mamba_heads": 8,
     r".*heads?(_kv)?|num_query_groups": 4,
-    r"qk_head_dim": 32,
-    r".*(head_dim|head_size|d_head|kv_channels|d_kv|d_state|state_size|chunk_size)": 16,
+    r"qk_head_dim|attention_head_dim": 32,
+    r"attention_hidden_size": 128,
+    r".*(head_dim|head_size|headdim|d_head|kv_channels|d_kv|d_state|state_size|chunk_size)": 16,
     r"rotary_dim": 8,
     r".*_rank|.*_per_layer_input": 32,
     r".*(intermediate|ffn|inner|mlp|d_ff|dff|d_ssm|expert_hidden).*(size|dim|mlp)": 128,
     r"n_inner|d_inner|d_ff|dff|mamba_d_ssm": 128,
     r".*hidden_(size|dim)|d_model|n_embd|.*_dim|dim|.*_width|width|.*(embed(ding)?|latent)_size": 64,
+}
+# Defaults of None with which some models cannot be built.
+UNSET = r"head_dim|num_key_value_heads|n_(shared|routed)_experts|num_experts_per_tok"
+SETTINGS = {  # where sizes depend on each other, or a default is missing
+    "mamba2": {"num_heads": 8},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "mistral4": {"head_dim": 32},
+    "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
 }
 HALF = ("num_key_value_heads", "num_kv_heads", "kv_n_heads", "num_query_groups")
 
@@ -41,12 +52,17 @@ def _has_text_encoder(kind):
     return is_masked or getattr(transformers.CONFIG_MAPPING[kind], "is_encoder_decoder", False) is True
 
 
-def shrink(settings):
+def shrink(settings, has_pictures=False):
+    has_pictures |= "vision_config" in settings
     depths = {value for key, value in settings.items() if _size(key, value) == LAYERS and re.search("layer|depth", key)}
     small = {}
     for key, value in settings.items():
-        if isinstance(value, dict) and not re.search("2(id|label)|rope", key):
-            value = shrink(value)
+        if key == "per_layer_config":
+            continue
+        if value is None and re.fullmatch(UNSET, key):
+            value = _size(key, 2)
+        elif isinstance(value, dict) and not re.search("2(id|label)|rope|_dict", key):
+            value = shrink(value, has_pictures)
         elif isinstance(value, list) and value and len(value) in depths:
             kinds = [each for index, each in enumerate(value) if each not in value[:index]]
             value = [_size(key, kinds[index % len(kinds)]) for index in range(LAYERS)]
@@ -62,9 +78,9 @@ def shrink(settings):
     if "num_kv_shared_layers" in small:
         small["num_kv_shared_layers"] = 2
     for rope in (small.get("rope_parameters"), small.get("rope_scaling")):
-        if rope and "mrope_section" in rope:
+        if rope and ("mrope_section" in rope or (has_pictures and "rope_theta" in rope)):
             pairs = int(8 * rope.get("partial_rotary_factor", 1))
-            rope["mrope_section"] = [pairs - pairs // 3 * 2, pairs // 3, pairs // 3]
+            rope["mrope_section"] = [pairs * 3 // 8, pairs * 3 // 8, pairs - pairs * 3 // 8 * 2]
     return small
 
 
@@ -89,9 +105,9 @@ def make_model(folder, kind, **settings):
     """Saves it, with a tokenizer, and returns its class."""
     model_class = getattr(transformers, decoder_only()[kind])
     config = AutoConfig.for_model(kind)
-    config = type(config).from_dict(shrink(config.to_dict()) | settings)
+    config = type(config).from_dict(shrink(config.to_dict()) | SETTINGS.get(kind, {}) | settings)
     with torch.device("meta"):
-        if (count := model_class._from_config(config).num_parameters()) > 1e8:
+        if (count := model_class._from_config(config).num_parameters()) > 2e8:
             raise ValueError(f"It still has {count} parameters.")
     torch.manual_seed(0)
     model = model_class._from_config(config)

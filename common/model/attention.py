@@ -44,7 +44,8 @@ def without_masks(config: Any) -> Iterator[None]:
         config._attn_implementation_internal = own
 
 
-def _run_attention(attention: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **more: Any) -> Any:
+def _run_attention(attention: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **more: Any) -> Any:
+    mask = attention_mask  # some models pass it by that name
     if attention.quantize_kv:
         key, value = attention.quantize_kv(attention, key, value)
     if not (documents := more.pop("documents", None)):

@@ -119,6 +119,8 @@ class LanguageModel(nn.Module):
                     output.router_logits = tuple(logits.flatten(0, -2)[real] for logits in found)
 
         def prepare(_decoder: nn.Module, given: tuple, named: dict[str, Any]) -> tuple:
+            if "logits_to_keep" in named:  # a decoder may skip the other tokens in its last blocks
+                named["logits_to_keep"] = 0
             if self.routers:  # transformers' own hooks on them would break a compiled block
                 named["output_router_logits"] = False
             if documents:  # without a padding mask, transformers would read the positions back to find the documents

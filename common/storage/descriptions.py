@@ -31,7 +31,7 @@ def describing_files(*folders: Path) -> dict[str, Path]:
     found: dict[str, Path] = {}
     for folder in folders:
         has_code = any(b'"auto_map"' in path.read_bytes() for path in folder.glob("*config*.json"))
-        patterns = _DESCRIBING + ("*.py",) * has_code
+        patterns = _DESCRIBING + ["*.py"] * has_code
         own = {p.name: p for p in sorted(folder.iterdir()) if _fits(p.name, patterns) and not _fits(p.name, _STAYING)}
         if "tokenizer_config.json" in own:
             found = {name: path for name, path in found.items() if not _fits(name, _TOKENIZER)}
