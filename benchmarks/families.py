@@ -56,6 +56,15 @@ def one_line(error):
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
 
 
+def error_on_loading(model_class, folder):
+    try:
+        log_probabilities(model_class.from_pretrained(folder))
+    except Exception as error:
+        traceback.print_exc()
+        return one_line(error)
+    return None
+
+
 def try_family(kind, folder):
     model, stage, served = folder / "model", folder / "stage", folder / "export"
     try:
@@ -73,7 +82,10 @@ def try_family(kind, folder):
         return "wrong" if any(stage.glob("start/*")) else "refused", str(error).replace(str(model), "The folder")
 
     export.main(model_name_or_path=stage, output_dir=served)
-    if is_unpacked := "transformers cannot" in (served / "README.md").read_text():
+    remark = ", scored as bf16" if "transformers cannot" in (served / "README.md").read_text() else ""
+    if not remark and (error := error_on_loading(model_class, served)):
+        remark = f", scored as bf16 since transformers raises on the packed model ({error[:90]})"
+    if remark:
         export.main(model_name_or_path=stage, output_dir=served, format="bf16", overwrite_output_dir=True)
     loaded, report = model_class.from_pretrained(served, output_loading_info=True)
     if missing := [*report["missing_keys"], *report["mismatched_keys"]]:
@@ -88,7 +100,7 @@ def try_family(kind, folder):
     for name, parameter in original.named_parameters():
         if parameter not in trained and not torch.equal(parameter, loaded.get_parameter(name)):
             return "wrong", f"{name} has changed"
-    return "works", f"{figures['quantized']:.0%} quantized" + ", scored as bf16" * is_unpacked
+    return "works", f"{figures['quantized']:.0%} quantized" + remark
 
 
 def in_own_process(kind, folder):

@@ -78,7 +78,7 @@ def shrink(settings, has_pictures=False):
     if "num_kv_shared_layers" in small:
         small["num_kv_shared_layers"] = 2
     for rope in (small.get("rope_parameters"), small.get("rope_scaling")):
-        if rope and ("mrope_section" in rope or (has_pictures and "rope_theta" in rope)):
+        if rope and ("mrope_section" in rope or (has_pictures and rope.get("rope_type") == "default")):
             pairs = int(8 * rope.get("partial_rotary_factor", 1))
             rope["mrope_section"] = [pairs * 3 // 8, pairs * 3 // 8, pairs - pairs * 3 // 8 * 2]
     return small

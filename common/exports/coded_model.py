@@ -39,7 +39,7 @@ Items = Iterator[tuple[str, Tensor | CodedMatrix]]  # by their names on disk
 
 
 class CodedModel:
-    def __init__(self, source: ModelFolder, to_come: Plan | None = None, experts_apart: bool = False) -> None:
+    def __init__(self, source: ModelFolder, to_come: Plan | None = None, packs: bool = False) -> None:
         """With the plan of a stage yet `to_come` from `source`, it is for a format's check, and reads no weight."""
         self.source, self.plan, self.record, self._to_come = source, to_come or source.plan, source.record, to_come
         self.unchanged = {} if to_come else source.weights.unchanged
@@ -54,7 +54,8 @@ class CodedModel:
         self._digests: dict[str, str] = {}
         self._pieces = lru_cache(maxsize=1)(self._read_pieces)  # a layer's experts are asked for one after another
         self._layer_of = {site.parameter: name for name, site in source.sites.items()}
-        self.taken_apart = self.fused_experts() if experts_apart else {}
+        self.taken_apart = self.fused_experts() if packs else {}
+        self._under_own_name, self._as_values = (self._rearranged(), set()) if packs else (set(), self._rearranged())
 
         for name, tensor in self.layout.tensors.items():
             layer, tensor = self._layer_of.get(name), tensor.detach()
@@ -66,21 +67,35 @@ class CodedModel:
                     self.layers[module] = LayerSpecs(tuple(self.on_disk(module, piece).shape), *specs, kind)
         self.schemes = {name: (s.weight, s.input) for name, s in self.layers.items() if s.weight or s.input}
 
+    def _is_cut_by_rows(self, layer: str) -> bool:
+        """Whether its pieces on disk are whole rows, so that codes and scales can be cut the same way."""
+        site = self.source.sites[layer]
+        whole = self.layout.skeleton.get_parameter(site.parameter).detach()
+        pieces = self.layout.to_disk(site.parameter, whole).values()
+        if len(pieces) > 1:
+            return all(piece.shape[1:] == whole.shape[-1:] for piece in pieces)
+        # Some conversions transpose only what has another shape than the weight, as its scales do.
+        return all(next(iter(self.layout.to_disk(site.parameter, t).values())) is t for t in (whole, whole[..., :1]))
+
+    def _rearranged(self) -> set[str]:
+        """The quantized layers that lie on disk transposed or reshaped."""
+        return {layer for layer in self.plan.weights | self.plan.inputs if not self._is_cut_by_rows(layer)}
+
     def fused_experts(self) -> dict[str, str]:
-        """The modules of quantized experts that transformers saves as one tensor, and their names on disk."""
+        """The modules of quantized experts that transformers does not save one by one, and their names on disk."""
         found = {}
         for layer, site in self.source.sites.items():
             if site.kind == "expert" and (layer in self.plan.weights or layer in self.plan.inputs):
-                name, piece = next(iter(self.layout.to_disk(layer, self.layout.tensors[layer].detach()).items()))
-                if piece.ndim > 2:
+                name, *others = self.layout.to_disk(layer, self.layout.tensors[layer].detach())
+                if len(others) + 1 < site.shape[0] or not self._is_cut_by_rows(layer):
                     name = name if name.rpartition(".")[0].endswith("experts") else self.layout.published_name(layer)
                     found[layer.rpartition(".")[0]] = name.rpartition(".")[0]
         return found
 
     @cached_property
-    def with_experts_apart(self) -> "CodedModel":
-        """For the formats that pack experts one by one, whatever the family does."""
-        return CodedModel(self.source, self._to_come, True) if self.fused_experts() and not self.taken_apart else self
+    def in_matrices(self) -> "CodedModel":
+        """For the formats that pack each matrix and expert apart and by rows, whatever the family does."""
+        return CodedModel(self.source, self._to_come, packs=True) if self.fused_experts() or self._as_values else self
 
     def is_interleaved(self, experts: str) -> bool:
         return not getattr(self.source.skeleton.get_submodule(experts), "is_concatenated", True)
@@ -89,7 +104,8 @@ class CodedModel:
         experts, _, key = name.rpartition(".")
         projection, site = key.removesuffix("_bias"), self.source.sites.get(name)
         if experts not in self.taken_apart or f"{experts}.{projection}" not in self.source.sites:
-            return self.layout.to_disk(name, tensor)
+            is_own = self._layer_of.get(name) in self._under_own_name  # which transformers loads as well
+            return {self.layout.published_name(name): tensor} if is_own else self.layout.to_disk(name, tensor)
         parts = {projection: tensor.mT if site and site.transposed else tensor}
         if (both := parts.pop("gate_up_proj", None)) is not None:
             halves = (both[:, ::2], both[:, 1::2]) if self.is_interleaved(experts) else both.chunk(2, dim=1)
@@ -172,6 +188,9 @@ class CodedModel:
             global_scale = read(f"{layer}.global_scale").float() if spec.grid.scale_type == "e4m3" else None
         else:
             codes, scale = read(f"{layer}.weight").float(), torch.ones(*site.shape[:-2], 1, 1)
+        if layer in self._as_values:
+            values = (dequantize(codes, spec, scale) if spec else codes).to(self.dtype)
+            return dict(self._to_disk(name, values.mT if site.transposed else values))
         if input_spec and input_spec.is_calibrated_input:
             input_scale = read(f"{layer}.input_scale").float()
         pieces = self._split(layer, codes)

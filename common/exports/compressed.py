@@ -28,7 +28,7 @@ FLOAT_LAYOUTS = {"FP8": "float", "NVFP4": "nvfp4-pack", "MXFP4": "mxfp4-pack", "
 
 
 def check(model: CodedModel) -> list[str]:
-    model = model.with_experts_apart
+    model = model.in_matrices
     refuse_partial_kv(model, "compressed-tensors")
     warnings = check_experts_apart(model, "compressed-tensors") + engines.warnings_for(model.layers)
     advice = "To run the trained weights in transformers, export with --format bf16."
@@ -70,7 +70,7 @@ def write(model: CodedModel, folder: Path) -> None:
 
     if not model.is_quantized:
         return plain.write(model, folder)
-    model = model.with_experts_apart
+    model = model.in_matrices
 
     def decode(layer: str, parts: Parts) -> Tensor:
         scheme = QuantizationScheme(targets=[layer], **group(model.layers[layer].weight, model.layers[layer].input))
@@ -182,6 +182,4 @@ def patterns(model: CodedModel, layer: str) -> set[str]:
 
 
 def commands(model: CodedModel, folder: str) -> list[str]:
-    return vllm_commands(
-        model.with_experts_apart, folder, adapter_rank=model.plan.adapter.rank if model.plan.adapter else 0
-    )
+    return vllm_commands(model.in_matrices, folder, adapter_rank=model.plan.adapter.rank if model.plan.adapter else 0)

@@ -46,7 +46,7 @@ def check(model: CodedModel) -> list[str]:
     if not model.is_quantized:
         return []
     refuse_partial_kv(model, "modelopt")
-    model = model.with_experts_apart
+    model = model.in_matrices
     warnings = ["transformers cannot load this layout correctly. For it, export with --format compressed-tensors."]
     experts = any(layer.kind == "expert" and layer.weight for layer in model.layers.values())
     if algorithm(model) == "FP8_PER_CHANNEL_PER_TOKEN" and experts:
@@ -57,7 +57,7 @@ def check(model: CodedModel) -> list[str]:
 def write(model: CodedModel, folder: Path) -> None:
     if not model.is_quantized:
         return plain.write(model, folder)
-    model = model.with_experts_apart
+    model = model.in_matrices
 
     def encode(layer: str, coded: CodedMatrix) -> Parts:
         assert coded.spec
@@ -94,4 +94,4 @@ def write_configs(model: CodedModel, folder: Path) -> None:
 
 
 def commands(model: CodedModel, folder: str) -> list[str]:
-    return [*vllm_commands(model.with_experts_apart, folder), shlex.join(["trtllm-serve", folder])]
+    return [*vllm_commands(model.in_matrices, folder), shlex.join(["trtllm-serve", folder])]

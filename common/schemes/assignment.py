@@ -57,6 +57,8 @@ def assign(scheme: Scheme, sites: dict[str, Site], attention: list[str], ignore:
     experts = {name: site for name, site in sites.items() if site.kind == "expert" and name not in ignored}
     for name, site in sites.items():
         weight = choices[f"{name}.weight_quantizer"]
+        if name not in ignored and is_too_narrow(site, weight):
+            ignored[name] = "narrower than a group"
         if name not in ignored:
             if wanted := chosen_spec(scheme, choices, f"{name}.weight_quantizer"):
                 flexible = bool(weight.format_rule and weight.format_rule.default_group and wanted.is_integer)
@@ -87,6 +89,13 @@ def assign(scheme: Scheme, sites: dict[str, Site], attention: list[str], ignore:
         uses = "; ".join(f"groups of {size} where it is {width}" for width, size in sorted(shrunk.items()))
         say(f"Groups of {usual} do not divide every layer's width. Using {uses}.")
     return result
+
+
+def is_too_narrow(site: Site, weight: Choice) -> bool:
+    """Some models mix a handful of numbers with an nn.Linear. A scheme that is given by name does not mean those."""
+    rule = weight.format_rule
+    spec = rule.specs.get("weight") if weight.enabled and rule and rule.built_in and rule.specs else None
+    return isinstance(spec, Spec) and site.shape[-1] < min(spec.group_size or 0, SMALLER_GROUPS[-1])
 
 
 def apply_rules(scheme: Scheme, sites: dict[str, Site], attention: list[str]) -> dict[str, Choice]:

@@ -1,5 +1,6 @@
 """What serving engines accept. The facts were read in the source of vLLM 0.36 and SGLang 1.0; see docs/schemes.md."""
 
+import math
 import re
 import shlex
 from collections import defaultdict
@@ -106,8 +107,10 @@ def name_some(names: list[str]) -> str:
 
 def tensor_parallel_sizes(layers: dict[str, LayerSpecs], config: Any) -> list[int]:
     """The numbers of GPUs, up to 16, that cut neither a head nor a group of weights in two."""
-    heads = getattr(config, "num_attention_heads", None) or 1
-    kv_heads = getattr(config, "num_key_value_heads", None) or heads
+    each_layer = list(config.per_layer_config) if getattr(config, "is_heterogeneous", False) else [config]
+    all_heads = [getattr(each, "num_attention_heads", None) or 1 for each in each_layer]
+    heads = math.gcd(*all_heads)
+    kv_heads = math.gcd(*(getattr(each, "num_key_value_heads", None) or heads for each in each_layer))
 
     def fits(name: str, layer: LayerSpecs, size: int) -> bool:
         along_k = name.rpartition(".")[2] in CUT_ALONG_K

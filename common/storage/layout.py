@@ -81,7 +81,15 @@ class Layout:
         return self.published_to_disk(self.published_name(name), tensor)
 
     def published_to_disk(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
+        if any(part in name for part in self._joined_on_disk):  # transformers also loads these under their own names
+            return {name: tensor}
         return loading.revert_weight_conversion(self.published, {name: tensor})
+
+    @cached_property
+    def _joined_on_disk(self) -> list[str]:
+        """Parts of the names of tensors that are saved as one with others, which a tensor at a time cannot give."""
+        targets = (entry.target_patterns for entry in get_model_conversion_mapping(self.published))
+        return [part for each in targets if len(each) > 1 for part in each]
 
     def untie_if_stored_apart(self, files: TensorFiles) -> bool:
         """transformers loads a head that differs from the embedding, whatever the config says."""

@@ -83,6 +83,15 @@ def test_fused_experts_are_trained_and_packed_one_by_one(family, text, scored, s
     assert "transformers cannot load this family's experts" in (tmp_path / "packed" / "README.md").read_text()
 
 
+@pytest.mark.parametrize("family", ["ergo", "qwen3_vl_moe", "ernie4_5_vl_moe", "gemma3n_text"])
+def test_matrices_that_are_narrow_or_rearranged_on_disk(family, text, scored, scored_rows, tmp_path):
+    model_class, out = shrunk.make_model(tmp_path / "model", family), tmp_path / "out"
+    stage("calibrate", tmp_path / "model", text, out, "--quant_cfg", "INT4_W", "--eval_dataset", scored)
+    export(out, tmp_path / "packed")
+    served = model_class.from_pretrained(export(out, tmp_path / "plain", "--format", "bf16"))
+    assert plain_loss(served, scored_rows) == pytest.approx(metrics(out)["final"]["loss"], rel=2e-3)
+
+
 def test_a_model_whose_blocks_share_weights_is_refused_at_the_start(text, tmp_path):
     shrunk.make_model(tmp_path / "model", "zamba", layers_block_type=["hybrid", "mamba"] * 2)
     result = stage("calibrate", tmp_path / "model", text, tmp_path / "out", "--quant_cfg", "INT4_W", ok=False)
