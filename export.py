@@ -5,7 +5,8 @@
     python export.py --model_name_or_path out/qat/checkpoint-500 --format bf16 --output_dir out/step-500
 
     --format compressed-tensors   packed codes and scales, for vLLM and transformers
-    --format gguf                 Q4_0, Q8_0 or MXFP4 blocks in model.gguf, for llama.cpp
+    --format gguf                 llama.cpp's blocks in model.gguf, for it and Ollama
+    --format mlx                  integer codes with scales and biases, for mlx-lm
     --format modelopt             FP8 or NVFP4, for TensorRT-LLM and vLLM
     --format mxfp4                MXFP4 experts as gpt-oss is published, for vLLM and transformers
     --format bf16                 the quantized values as an ordinary model, for anything that reads one
@@ -25,7 +26,11 @@ from common import exports
 
 @dataclass
 class Flags(common.ModelFlags):
-    format: str = common.flag("compressed-tensors", "what to write", choices=list(exports.FORMATS))
+    format: str | None = common.flag(
+        None,
+        "what to write (default: gguf for llama.cpp's types, else compressed-tensors)",
+        choices=list(exports.FORMATS),
+    )
 
 
 def size(count: int) -> str:
@@ -34,6 +39,7 @@ def size(count: int) -> str:
 
 def export(flags: Flags) -> None:
     # Everything that can be refused is refused here, before any weight is read.
+    flags.format = flags.format or common.usual_export_format(flags)
     exports.check_destination(flags, flags.format)
     writer = exports.format_module(flags.format)
     served = common.open_served(flags)

@@ -63,7 +63,7 @@ def all_runs(flags):
         runs[f"solving/{ranks}-ranks"] = {"method": "solving", "ranks": ranks, "save": False}
 
     scored = {"steps": flags.steps, "int8_inputs": False, "distil": True, "compile": False, "save": True}
-    for method in ("nanoqat_calibrate", "nanoqat", "autoround", "gptq"):
+    for method in ("nanoqat_calibrate", "nanoqat", "autoround", "autoround_best", "gptq"):
         runs[f"accuracy/{method}"] = scored | {"method": method, "calibration": None}
     for method, settings in SWEEPS.items():
         if flags.rates_from:

@@ -71,6 +71,17 @@ def llm_compressor(job, tokens):
     model.save_pretrained(job.output, save_compressed=True)
 
 
+def autoround_at_its_best(job, tokens):
+    """By the auto_round package itself, since llm-compressor does not pass `enable_alg_ext` on."""
+    from auto_round import AutoRound
+
+    rows, model = equally_long(tokens["calibration"]), load(job, FROZEN_DTYPE)
+    data = {"dataset": [torch.tensor([row]) for row in rows], "nsamples": len(rows), "seqlen": len(rows[0])}
+    settings = {"bits": job.bits, "group_size": job.group_size, "iters": job.autoround_steps, "batch_size": 8}
+    tuner = AutoRound(model, AutoTokenizer.from_pretrained(job.model), enable_alg_ext=True, **settings, **data)
+    tuner.quantize()[0].save_pretrained(job.output)  # its layers then hold the rounded values
+
+
 def with_modelopt(model, job, tokens):
     """Returns the function that leaves the rounded weights in the model's layers."""
     import modelopt.torch.quantization as mtq
@@ -176,5 +187,6 @@ if __name__ == "__main__":
     job = SimpleNamespace(**json.loads(sys.argv[1]))
     torch.manual_seed(0)
     method = llm_compressor if job.method in ("gptq", "autoround", "block_qad") else train
+    method = autoround_at_its_best if job.method == "autoround_best" else method
     method(job, json.loads(Path(job.tokens).read_text()))
     Path(job.output, "figures.json").write_text(json.dumps({"peak_gb": peak_bytes() / 1e9}))

@@ -15,6 +15,7 @@ TITLES = {
     "nanoqat_calibrate": "nanoqat, calibration alone",
     "nanoqat": "nanoqat",
     "autoround": "llm-compressor AutoRound",
+    "autoround_best": "AutoRound, batches of 8, `enable_alg_ext`",
     "gptq": "llm-compressor GPTQ, `imatrix_mse`",
     "block_qad": "llm-compressor GPTQ, then `QADModifier`",
     "modelopt": "ModelOpt",

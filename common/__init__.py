@@ -17,7 +17,7 @@ __all__ = [
     *("ModelFlags", "DataFlags", "QuantizationFlags", "RunFlags", "StageFlags"),
     *("DistillationFlags", "PruningFlags", "SparseTrainingFlags"),
     *("open_run", "recipe_stages", "Run", "calibrate", "load_model", "load_teacher", "train", "save", "open_served"),
-    *("parameter_groups", "steps", "Step", "sample"),
+    *("usual_export_format", "parameter_groups", "steps", "Step", "sample"),
     *("Batch", "Document", "LanguageModel", "Output", "label_loss", "distillation_loss", "forward_kl"),
 ]
 

@@ -165,6 +165,7 @@ def _set_scales(layers: list[Projection], spec: Spec, importance: Any, largest: 
     """Engines fuse these layers into one matrix, so what is one scale per tensor is found for them together."""
     shared = spec.per == "tensor" and find_scales(torch.cat([layer.weight for layer in layers], -2), spec, importance)
     has_sign = how.algorithm == "reconstruct" and spec.is_integer and spec.symmetric and spec.scales_within_rows
+    has_sign |= spec.grid.in_gguf and spec.symmetric
     for layer in layers:
         if has_sign and not layer.input_spec:  # some kernels for quantized inputs misread a negative scale
             found = find_signed_scales(layer.weight, spec, importance)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..model.architecture import first_tensor
 from ..model.installing import install
 from ..model.loading import refusing_if_it_fails
 from ..quant.plan import Plan, Reader
@@ -21,7 +22,7 @@ def rehearse(model: Any, plan: Plan, read: Reader) -> None:
     for layer in install(model, plan).values():
         layer.quantizing = False
     ids, first_of_its_kind, called = torch.arange(3, 19)[None], dict[tuple, str](), list[int]()
-    sweep = Sweep(model, [ids])
+    sweep = Sweep(model, [ids, torch.cat([ids[:, :8], ids[:, 8:] + 16], 1)])
     load_outside(sweep, read)
 
     def load(index: int, block: nn.Module, *_: Any) -> None:
@@ -42,15 +43,27 @@ def rehearse(model: Any, plan: Plan, read: Reader) -> None:
         own = logits()
     problem = "cannot be calibrated one block at a time"
     if called != list(range(len(sweep.blocks))):
-        why = f"of the {len(sweep.blocks)} in {sweep.stack}, it calls {', '.join(map(str, called)) or 'none'}"
+        why = f"of the {len(sweep.blocks)} in {sweep.stack}, it calls {', '.join(map(str, called[:40])) or 'none'}"
         raise UserError(f"{type(model).__name__} {problem}: {why}. Use another model.")
     with refusing_if_it_fails(model, problem):
         for index, block in enumerate(sweep.blocks):
             load(index, block)
             sweep.advance()
+            if index == 0 and _looks_ahead(*(first_tensor(output) for output, _ in sweep.saved)):
+                raise UserError(
+                    f"In {type(model).__name__} a token sees later ones. Give a model that predicts the next."
+                )
         sweep.run(0)
         if (logits() - own).norm() > 0.01 * own.norm():
             raise ValueError("its logits then differ, so more passes between its blocks than their outputs")
+
+
+def _looks_ahead(one: Tensor, other: Tensor) -> bool:
+    """From a block's outputs for two rows of 16 tokens whose second halves differ."""
+    if one.ndim < 2 or one.shape[-2] != 16:
+        return False
+    before, after = ((one - other).float().narrow(-2, start, 8).norm() for start in (0, 8))
+    return bool(before > 0.02 * after)
 
 
 def _unload(block: nn.Module) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 from ..system.errors import require
 
 FORMATS = {"compressed-tensors": "compressed", "gguf": "gguf_model", "modelopt": "modelopt"}
-FORMATS |= {"mxfp4": "mxfp4", "bf16": "plain"}
+FORMATS |= {"mlx": "mlx_model", "mxfp4": "mxfp4", "bf16": "plain"}
 _LIBRARIES = {"compressed-tensors": "compressed_tensors", "gguf": "gguf"}
 
 
@@ -21,6 +21,18 @@ def format_module(name: str) -> ModuleType:
     if name in _LIBRARIES:
         require(_LIBRARIES[name], f"--format {name}")
     return import_module(f".{FORMATS[name]}", __name__)
+
+
+def usual_format(plan: Any) -> str:
+    return "gguf" if any(spec.grid.in_gguf for spec in plan.weights.values()) else "compressed-tensors"
+
+
+def expected_bytes(model: Any) -> int:
+    """Of the weights' files in the usual format, before they are written."""
+    if usual_format(model.plan) == "gguf":
+        (writer := format_module("gguf")).check(model)
+        return writer.file_bytes(model)
+    return import_module(".checked_writing", __name__).folder_bytes(model.in_matrices)
 
 
 def __getattr__(name: str) -> Any:

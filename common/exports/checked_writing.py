@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..quant.formats import Spec
+from ..quant.formats import Spec, stored_bytes
 from ..quant.quantizers import pack, to_fields
 from ..storage.tensor_files import TensorFiles, TensorWriter
 from ..system.errors import UserError
@@ -101,3 +101,13 @@ def float_codes(coded: CodedMatrix, spec: Spec) -> Tensor:
 def exponent_bytes(scale: Tensor) -> Tensor:
     """An MX scale is a power of two, and is stored as the exponent field of its float32."""
     return (scale.contiguous().view(torch.int32) >> 23).to(torch.uint8)
+
+
+def folder_bytes(model: CodedModel) -> int:
+    """What `write_checked` will write of safetensors, with room for each tensor's line in a header."""
+    total = sum(math.prod(shape) * model.dtype.itemsize for shape in model.unchanged.values())
+    for name, shape in model.shapes.items():
+        layer = model.layers.get(name.removesuffix(".weight"))
+        total += stored_bytes(layer.shape if layer else shape, layer and layer.weight, model.dtype)
+    lines = {*model.unchanged, *model.shapes}
+    return total + sum((len(n) + 100) * (5 if n.removesuffix(".weight") in model.layers else 1) for n in lines)

@@ -32,17 +32,20 @@ class CodedMatrix:
     input_scale: Tensor | None
 
     def values(self) -> Tensor:
-        return dequantize(self.codes, self.spec, self.scale) if self.spec else self.codes
+        return dequantize(self.codes, self.spec, self.scale, self.zero_point) if self.spec else self.codes
 
 
 Items = Iterator[tuple[str, Tensor | CodedMatrix]]  # by their names on disk
 
 
+ToCome = tuple[Plan, dict[str, tuple[int, ...]]]  # its plan, and the shapes of what passes through
+
+
 class CodedModel:
-    def __init__(self, source: ModelFolder, to_come: Plan | None = None, packs: bool = False) -> None:
-        """With the plan of a stage yet `to_come` from `source`, it is for a format's check, and reads no weight."""
-        self.source, self.plan, self.record, self._to_come = source, to_come or source.plan, source.record, to_come
-        self.unchanged = {} if to_come else source.weights.unchanged
+    def __init__(self, source: ModelFolder, to_come: ToCome | None = None, packs: bool = False) -> None:
+        """For a stage yet `to_come` from `source`, it is for a format's check, and reads no weight."""
+        self.source, self.record, self._to_come = source, source.record, to_come
+        self.plan, self.unchanged = to_come or (source.plan, source.weights.unchanged)
         self.config, self.tokenizer, self.layout = source.config, source.tokenizer, source.layout
         self.dtype, self.kv, self.is_quantized = source.config.dtype, self.plan.kv, self.plan.is_quantized
         self.has_adapter = self.plan.packed and self.plan.adapter is not None  # any other is merged
@@ -184,12 +187,12 @@ class CodedModel:
         zero_point = global_scale = input_scale = None
         if spec:
             codes, scale, zero_point = read_codes(read, layer, spec, site)
-            self._digests[layer] = layer_digest(codes, scale)
+            self._digests[layer] = layer_digest(codes, scale, zero_point if spec.grid.has_offset else None)
             global_scale = read(f"{layer}.global_scale").float() if spec.grid.scale_type == "e4m3" else None
         else:
             codes, scale = read(f"{layer}.weight").float(), torch.ones(*site.shape[:-2], 1, 1)
         if layer in self._as_values:
-            values = (dequantize(codes, spec, scale) if spec else codes).to(self.dtype)
+            values = (dequantize(codes, spec, scale, zero_point) if spec else codes).to(self.dtype)
             return dict(self._to_disk(name, values.mT if site.transposed else values))
         if input_spec and input_spec.is_calibrated_input:
             input_scale = read(f"{layer}.input_scale").float()

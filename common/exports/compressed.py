@@ -19,6 +19,7 @@ from torch import Tensor
 from ..quant.formats import BLOCK, Spec
 from ..quant.quantizers import pack, per_weight, to_fields
 from ..schemes import engines
+from ..system.errors import UserError
 from . import plain
 from .advice import check_experts_apart, refuse_partial_kv, vllm_commands
 from .checked_writing import Parts, add_quantization_config, each_tensor, exponent_bytes, float_codes, write_checked
@@ -30,6 +31,8 @@ FLOAT_LAYOUTS = {"FP8": "float", "NVFP4": "nvfp4-pack", "MXFP4": "mxfp4-pack", "
 def check(model: CodedModel) -> list[str]:
     model = model.in_matrices
     refuse_partial_kv(model, "compressed-tensors")
+    if theirs := [spec for spec in model.plan.weights.values() if spec.grid.in_gguf]:
+        raise UserError(f"--format compressed-tensors cannot hold {theirs[0]}, a type of llama.cpp. Use --format gguf.")
     warnings = check_experts_apart(model, "compressed-tensors") + engines.warnings_for(model.layers)
     advice = "To run the trained weights in transformers, export with --format bf16."
     return warnings + [f"transformers {text}. {advice}" for text in misread(model)]

@@ -7,9 +7,12 @@ from typing import Any
 from gguf import GGUFWriter, TokenType
 
 from ..system.errors import UserError
+from ..system.files import read_json
+from .coded_model import CodedModel
 
 # llama.cpp does not read a tokenizer's splitting patterns. It has its own, by name, and any other gives other tokens.
-_ENDINGS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
+_CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_ENDINGS = _CONTRACTIONS + r"|[^\r\n\p{L}\p{N}]?\p{L}+|"
 _CASED = (
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|"
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|"
@@ -21,6 +24,8 @@ SPLITTING_RULES = {
     (_ENDINGS + r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*" + _SPACES,): "llama-bpe",
     (_ENDINGS + r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*" + _SPACES,): "qwen2",
     (_CASED + r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*" + _SPACES,): "tekken",
+    (_CASED.replace("|", f"{_CONTRACTIONS}?|") + r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*" + _SPACES,): "gpt-4o",
+    (_CONTRACTIONS + r"|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*" + _SPACES,): "qwen35",
 }
 
 
@@ -49,9 +54,24 @@ def describe(tokenizer: Any) -> dict[str, Any]:
     return json.loads(tokenizer.backend_tokenizer.to_str())
 
 
-def add_tokenizer(writer: GGUFWriter, tokenizer: Any, rows: int) -> None:
+def _described(model: CodedModel, file: str) -> dict[str, Any]:
+    return read_json(path) if (path := model.source.descriptions.get(file)) else {}
+
+
+def stop_tokens(model: CodedModel) -> list[int]:
+    """The tokenizer's, and then those of the generation config and of the model's."""
+    configs = (model.config, model.config.get_text_config())
+    named = [
+        _described(model, "generation_config.json").get("eos_token_id"),
+        *(getattr(c, "eos_token_id", None) for c in configs),
+    ]
+    ids = [model.tokenizer.eos_token_id, *(i for each in named for i in (each if isinstance(each, list) else [each]))]
+    return [index for index in dict.fromkeys(ids) if index is not None and index < len(model.tokenizer)]
+
+
+def add_tokenizer(writer: GGUFWriter, model: CodedModel, rows: int) -> None:
     """llama.cpp wants exactly one token for each of the embedding's rows."""
-    description = describe(tokenizer)
+    description = describe(tokenizer := model.tokenizer)
     rule = splitting_rule(description)
     by_id = {index: token for token, index in tokenizer.get_vocab().items()}
     added = {token["id"]: token for token in description["added_tokens"]}
@@ -80,13 +100,16 @@ def add_tokenizer(writer: GGUFWriter, tokenizer: Any, rows: int) -> None:
         writer.add_token_scores([-float(ranks.get(token, len(merges))) for token in tokens])
         writer.add_add_space_prefix(tokenizer.tokenize("a")[0].startswith("▁"))
 
-    for role in ("bos", "eos", "unk", "pad"):
+    for role in ("bos", "unk", "pad"):
         if (index := getattr(tokenizer, f"{role}_token_id")) is not None and index < rows:
             getattr(writer, f"add_{role}_token_id")(index)
+    for role, index in zip(("eos", "eot", "eom"), stop_tokens(model), strict=False):
+        getattr(writer, f"add_{role}_token_id")(index)
     ids = tokenizer("a")["input_ids"]
     writer.add_add_bos_token(ids[0] == tokenizer.bos_token_id)
     writer.add_add_eos_token(ids[-1] == tokenizer.eos_token_id)
-    if isinstance(template := tokenizer.chat_template, dict):
+    template = tokenizer.chat_template or _described(model, "chat_template.json").get("chat_template")  # a processor's
+    if isinstance(template, dict):
         template = [{"name": name, "template": text} for name, text in template.items()]
     if template:
         writer.add_chat_template(template)

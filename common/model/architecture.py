@@ -33,6 +33,11 @@ def find_decoder(model: Any) -> Any:
     return _around_the_embedding(model)[-1]
 
 
+def wrappers_of(model: Any) -> list[Any]:
+    """Those whose config describes more than the decoder."""
+    return [part for part in _around_the_embedding(model) if part.config.get_text_config() is not part.config]
+
+
 def find_head(model: Any) -> Any:
     return next(filter(None, (part.get_output_embeddings() for part in _around_the_embedding(model))), None)
 

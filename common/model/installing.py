@@ -14,7 +14,7 @@ from ..system.errors import UserError
 from .architecture import find_attention, find_sites, float32_parameters, text_modules
 from .attention import redirect
 from .experts import INTERFACE
-from .projection import Projection
+from .projection import Projection, TiedHead
 
 
 def install(model: Any, plan: Plan, learn_scales: bool = False) -> dict[str, Projection]:
@@ -23,7 +23,8 @@ def install(model: Any, plan: Plan, learn_scales: bool = False) -> dict[str, Pro
     for module in set(model.modules()) - text_modules(model):  # text never reaches these, so they are not loaded
         for name, _ in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
             setattr(module, name, None)
-    for name, site in find_sites(model).items():
+    sites = find_sites(model)
+    for name, site in sites.items():
         if (site.role != "projection" or site.is_bare) and not plan.changes(name):
             continue
         parent_name, _, attribute = name.rpartition(".")
@@ -32,9 +33,15 @@ def install(model: Any, plan: Plan, learn_scales: bool = False) -> dict[str, Pro
             _take_over(name, layer, getattr(parent, attribute))
         elif not site.is_bare:
             parent.config._experts_implementation = INTERFACE
-        delattr(parent, attribute)
+        if site.kind != "embedding":  # which stays first, since a model's `device` is that of its first parameter
+            delattr(parent, attribute)
         setattr(parent, attribute, layer)
         layers[name] = layer
+
+    if plan.tied:
+        head = next(name for name, site in sites.items() if site.kind == "head")
+        table = next(layer for layer in layers.values() if layer.kind == "embedding")
+        model.set_submodule(head, TiedHead(table, model.get_submodule(head).bias))
 
     for name in in_float32:
         owner, _, attribute = name.rpartition(".")

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from ..quant.plan import Plan
 from ..system.device import linear, upload, widened
 from ..system.shards import whole
-from .architecture import find_decoder, find_head, find_routers, first_tensor
+from .architecture import find_decoder, find_head, find_routers, first_tensor, wrappers_of
 from .attention import Boundaries, without_masks
 from .batch import Batch, Row
-from .projection import Projection
+from .projection import Projection, TiedHead
 
 _LENGTH_STEP = 64  # a row is padded to a multiple, since libraries plan their products anew for every shape
 
@@ -94,6 +94,13 @@ class LanguageModel(nn.Module):
         for router in self.routers:
             router.register_forward_hook(_keep_output)
 
+    def train(self, mode: bool = True) -> "LanguageModel":
+        """A wrapper is never told: in training it may insist on knowing which tokens stand for pictures."""
+        super().train(mode)
+        for wrapper in wrappers_of(self.model):
+            wrapper.training = False
+        return self
+
     def forward(self, batch: Batch, watch: Sequence[str] = ()) -> Output:
         with torch.set_grad_enabled(torch.is_grad_enabled() and not self.is_frozen):
             return self._forward(batch, watch)
@@ -141,6 +148,8 @@ class LanguageModel(nn.Module):
         hidden = kept[decoder].to(self.model.config.dtype)  # Mamba's decoder ends in float32
         if not self.chunks_logits:
             hidden, rest = result.logits.flatten(0, 1)[real], Head(None, None, LogitTransform())
+        elif isinstance(head, TiedHead):
+            rest = Head(head.tables[0].served_weight(), head.bias, self.transform)
         elif isinstance(head, Projection):
             hidden, rest = head.served_input(hidden), Head(head.served_weight(), head.bias, self.transform)
         else:

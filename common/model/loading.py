@@ -19,7 +19,7 @@ from .architecture import find_attention, find_blocks, unique_tensors
 from .batch import Document, make_batch
 from .installing import install
 from .language_model import LanguageModel
-from .projection import TRAINING_ONLY
+from .projection import TRAINING_ONLY, Projection, TiedHead
 
 _FLOATS_ONLY = torch.__version__ < "2.13"
 
@@ -68,6 +68,7 @@ def load_sharded(plain: Any, plan: Plan, read: Reader, how: Placement, trained: 
     documents = [Document(ids, ids) for ids in np.random.RandomState(0).randint(vocabulary, size=(3, 6))]
     with torch.no_grad(), refusing_if_it_fails(plain, "does not run on text alone"):
         model.own_forward(input_ids=upload(documents[0].ids)[None], use_cache=False)
+    model.packs = model.takes_positions = model.takes_positions and _counts_positions_from_zero(model, documents[0])
     model.chunks_logits = model.chunks_logits and _head_gives_the_logits(model, documents[0])
     if model.packs and not how.attn_implementation and may_attend_by_boundaries(plain):
         model.by_boundaries = _attends_by_boundaries(model, *documents)
@@ -82,9 +83,9 @@ def refusing_if_it_fails(model: Any, problem: str) -> Iterator[None]:
     """Around a first forward pass. Some models need a picture, and some use their layers in ways that ours lack."""
     try:
         yield
-    except torch.OutOfMemoryError:
+    except (torch.OutOfMemoryError, UserError):
         raise
-    except (RuntimeError, TypeError, ValueError, AttributeError, LookupError, AssertionError) as error:
+    except (RuntimeError, TypeError, ValueError, AttributeError, LookupError, AssertionError, StopIteration) as error:
         raise UserError(f"{type(model).__name__} {problem} ({first_line(error)}). Use another model.") from None
 
 
@@ -123,16 +124,32 @@ def _keep_from_fsdp(model: LanguageModel, mesh: Any, is_alone: bool) -> set[Any]
 
 
 @torch.no_grad()
+def _counts_positions_from_zero(model: LanguageModel, document: Document) -> bool:
+    ids = upload(document.ids)[None]
+    positions = torch.arange(ids.shape[1], device=ids.device)[None]
+    own, told = (
+        model.own_forward(input_ids=ids, use_cache=False, **more).logits for more in ({}, {"position_ids": positions})
+    )
+    return not any(gather(bool((told - own).norm() > 0.01 * own.norm())))
+
+
+@torch.no_grad()
 def _head_gives_the_logits(model: LanguageModel, document: Document) -> bool:
     widths: list[int] = []
     decoder, head = model.ends
     with decoder.register_forward_hook(lambda _, __, output: widths.append(output[0].shape[-1])):
         own = model.own_forward(input_ids=upload(document.ids)[None], use_cache=False).logits[0]
-    if [own.shape[-1], *widths] != list(head.weight.shape):
+    if [own.shape[-1], *widths] != list(_shape_of(head)):
         return False
     difference = model(make_batch([[document]])).logits() - own
     tolerance = (2 * torch.finfo(own.dtype).eps + 1e-5) * (own.abs() + own.abs().mean())
     return not any(gather(bool((difference.abs() > tolerance).any())))
+
+
+def _shape_of(head: Any) -> tuple[int, ...]:
+    """A packed weight has another."""
+    layer = head.tables[0] if isinstance(head, TiedHead) else head
+    return layer.shape if isinstance(layer, Projection) else layer.weight.shape
 
 
 def may_attend_by_boundaries(plain: Any) -> bool:

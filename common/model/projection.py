@@ -52,7 +52,7 @@ class Projection(nn.Module):
         shapes: dict[str, tuple[int, ...]] = {"weight": site.shape}
         if self.spec:
             shapes["scale"] = self.spec.scale_shape(site.shape)
-            if learn_scales:
+            if learn_scales and self.spec.grid.learns_scales:
                 shapes["log_scale"] = shapes["scale"]
             if not self.spec.symmetric:
                 shapes["zero_point"] = shapes["scale"]
@@ -99,7 +99,7 @@ class Projection(nn.Module):
         return _recomputed(self._forward, x, ends, served_x, weight)  # this stops once it has the factors again
 
     def _forward(self, x: Tensor, ends: Tensor | None, served_x: Tensor, weight: Tensor | None) -> Tensor:
-        if self.wrapped is None:
+        if self.wrapped is None or (self.kind == "embedding" and x.is_floating_point()):  # as a TiedHead calls it
             return self._multiply(x, ends, *self._factors(served_x, weight))
         lent: Any = {"weight": self.served_weight() if weight is None else weight, "bias": self.bias}
         return torch.func.functional_call(self.wrapped, lent, (served_x,))
@@ -127,13 +127,28 @@ class Projection(nn.Module):
         scale = learned_scale(self.scale, self.log_scale, self.spec, self.global_scale)
         if not self.weight.is_floating_point():
             codes = stored_codes(gathered(self.weight), self.spec, self.shape, self.scale, self.zero_point)
-            return dequantize(codes, self.spec, scale).to(self.dtype)
+            return dequantize(codes, self.spec, scale, self.zero_point).to(self.dtype)
         return quantize_weight(self.unrounded_weight(), self.spec, scale, self.zero_point)
 
     def unrounded_weight(self) -> Tensor:
         lora_A = None if self.adapter_apart else self.lora_A
         weight, mask = gathered(self.weight).to(self.dtype), gathered(self.mask)
         return merged_weight(weight, mask, lora_A, self.lora_B, self.lora_scaling)
+
+
+class TiedHead(nn.Module):
+    """The head of a model whose quantized embedding stays tied. The one matrix belongs to the embedding."""
+
+    def __init__(self, embedding: Projection, bias: Tensor | None) -> None:
+        super().__init__()
+        self.tables, self.bias = (embedding,), bias  # in a tuple, so that it does not become a child
+
+    @property
+    def weight(self) -> Tensor:
+        return self.tables[0].weight
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.tables[0](x) if self.bias is None else self.tables[0](x) + self.bias
 
 
 def merged_weight(

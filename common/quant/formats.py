@@ -2,13 +2,16 @@
 
 A quantized value is `code * scale`, where `code = round_to_grid(value / scale)`. Codes are kept as float32 numbers
 (-8.0, 1.5, 448.0) until they are packed. An asymmetric integer's zero point only slides its window of codes, so it is
-already subtracted from a code, and the product stays `code * scale`.
+already subtracted from a code, and the product stays `code * scale`. Some of GGUF's formats have an offset in its
+place, which is no multiple of the scale: their value is `code * scale - offset`.
 
 All arithmetic here is a float32 division, a multiplication by a power of two, a comparison or a rounding, each of
 which IEEE 754 defines exactly. That is why codes are the same eager or compiled, on CPU or GPU.
 """
 
 from dataclasses import dataclass
+from functools import cache
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -24,6 +27,22 @@ class Format(NamedTuple):
     mantissa_bits: int | None = None  # None for integers
     smallest_normal: float = 0.0
     scale_type: str = "float"  # "float" is the chain's dtype; "e4m3" has a global scale; "e8m0" is a power of two
+    in_gguf: bool = False  # one of llama.cpp's own types, whose group is fixed
+    most_units: int | None = None  # scales and offsets are whole numbers up to this, times a unit for each SUPER_BLOCK
+    levels: tuple[int, ...] = ()  # the codes, where they are unevenly spaced
+
+    @property
+    def has_offset(self) -> bool:
+        return self.lowest == 0
+
+    @property
+    def holds_zero(self) -> bool:
+        return not (self.has_offset or self.levels)
+
+    @property
+    def learns_scales(self) -> bool:
+        """Coarse scales, and those that an offset depends on, could only jump by a large share of a cell."""
+        return not (self.most_units or self.has_offset)
 
     @property
     def is_microscaled(self) -> bool:
@@ -44,6 +63,23 @@ FORMATS = {
     "MXFP4": Format(4, -6, 6, 0.5, 32, 1, 1.0, "e8m0"),
     "MXFP8": Format(8, -448, 448, 0.5, 32, 3, 2.0**-6, "e8m0"),
 }
+_UNEVEN = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+GGUF_FORMATS = {  # with a packer each, in exports/gguf_blocks.py
+    "Q4_0": Format(4, -8, 7, 0.55, 32),
+    "Q4_1": Format(4, 0, 15, 0.55, 32),
+    "Q5_0": Format(5, -16, 15, 0.65, 32),
+    "Q5_1": Format(5, 0, 31, 0.65, 32),
+    "Q8_0": Format(8, -128, 127, 0.8, 32),
+    "IQ4_NL": Format(4, -127, 113, 0.75, 32, levels=_UNEVEN),
+    "IQ4_XS": Format(4, -127, 113, 0.75, 32, levels=_UNEVEN, most_units=31),
+    "Q2_K": Format(2, 0, 3, 0.35, 16, most_units=15),
+    "Q3_K": Format(3, -4, 3, 0.5, 16, most_units=31),
+    "Q4_K": Format(4, 0, 15, 0.65, 32, most_units=63),
+    "Q5_K": Format(5, 0, 31, 0.75, 32, most_units=63),
+    "Q6_K": Format(6, -32, 31, 0.8, 16, most_units=127),
+}
+FORMATS |= {name: grid._replace(in_gguf=True) for name, grid in GGUF_FORMATS.items()}
+SUPER_BLOCK = 256
 E4M3 = FORMATS["FP8"]
 BLOCK = 128
 Shape = tuple[int, ...]  # a weight's is [..., N, K]
@@ -70,7 +106,13 @@ class Spec:
 
     @property
     def is_integer(self) -> bool:
-        return self.grid.mantissa_bits is None
+        """Whether it is a plain INTn, whose group and symmetry are free."""
+        return self.grid.mantissa_bits is None and not self.grid.in_gguf
+
+    @property
+    def span(self) -> int:
+        """What a weight's width must be a multiple of."""
+        return SUPER_BLOCK if self.grid.most_units else self.group_size or 1
 
     @property
     def scales_within_rows(self) -> bool:
@@ -83,6 +125,8 @@ class Spec:
         return self.per == "tensor" or self.grid.scale_type == "e4m3"
 
     def __str__(self) -> str:
+        if self.grid.in_gguf:
+            return self.format
         unit = {"group": f"in groups of {self.group_size}", "block": f"in blocks of {BLOCK} x {BLOCK}"}
         return f"{'' if self.symmetric else 'asymmetric '}{self.format} {unit.get(self.per, f'per {self.per}')}"
 
@@ -95,8 +139,20 @@ class Spec:
 
     def bits_per_weight(self, shape: Shape) -> float:
         """Codes, scales and zero points, as they are served in bfloat16."""
+        if (grid := self.grid).in_gguf and self.group_size:
+            small = grid.most_units.bit_length() + (not grid.has_offset) if grid.most_units else 0  # with its sign
+            return grid.bits + (small / self.group_size + 16 / self.span) * (1 + grid.has_offset)
         per_scale = (16 if self.grid.scale_type == "float" else 8) + (0 if self.symmetric else self.grid.bits)
         return self.grid.bits + per_scale * torch.Size(self.scale_shape(shape)).numel() / torch.Size(shape).numel()
+
+
+def stored_bytes(shape: Shape, spec: Spec | None, dtype: torch.dtype) -> int:
+    """Of a weight in an export. Outside GGUF, a scale that is a plain float has the chain's dtype."""
+    count = torch.Size(shape).numel()
+    if not spec:
+        return count * dtype.itemsize
+    wider = (dtype.itemsize - 2) * (not spec.grid.in_gguf and not spec.grid.is_microscaled)
+    return round(count * spec.bits_per_weight(shape) / 8) + wider * torch.Size(spec.scale_shape(shape)).numel()
 
 
 @dataclass(frozen=True)
@@ -129,11 +185,42 @@ def round_to_grid(x: Tensor, grid: Format, zero_point: Tensor | None = None) -> 
     """The nearest code to each float32 `x`, with ties to even, saturating at the ends of the grid."""
     if zero_point is not None:
         return (x.round() + zero_point).clamp(grid.lowest, grid.highest) - zero_point
+    if grid.levels:
+        return _nearest_level(x, grid.levels)
     x = x.clamp(grid.lowest, grid.highest)
     if grid.mantissa_bits is None:
         return x.round()
     spacing = cell_width(x, grid)
     return (x / spacing).round() * spacing
+
+
+def _nearest_level(x: Tensor, levels: tuple[int, ...]) -> Tensor:
+    if torch.compiler.is_compiling():  # comparisons fuse into one kernel, where a search would not
+        steps = [(x > (low + high) / 2) * float(high - low) for low, high in pairwise(levels)]
+        return sum(steps, torch.full_like(x, levels[0]))
+    table, midpoints = level_table(levels, x.device)
+    return table[torch.bucketize(x.contiguous(), midpoints)]
+
+
+@cache
+def level_table(levels: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tensor]:
+    """The levels, and the midpoints between them."""
+    table = torch.tensor(levels, dtype=torch.float32, device=device)
+    return table, (table[1:] + table[:-1]) / 2
+
+
+def to_codes(x: Tensor, scale: Tensor, zero_point: Tensor | None, grid: Format) -> Tensor:
+    """`zero_point` is the offset, in a format that has one."""
+    if grid.has_offset and zero_point is not None:
+        return round_to_grid((x + zero_point) / scale, grid)
+    return round_to_grid(x / scale, grid, zero_point)
+
+
+def to_values(codes: Tensor, scale: Tensor, zero_point: Tensor | None, grid: Format) -> Tensor:
+    if not grid.has_offset:
+        return codes * scale
+    assert zero_point is not None
+    return codes * scale - zero_point
 
 
 def cell_width(x: Tensor, grid: Format) -> Tensor:
@@ -150,9 +237,22 @@ def round_scale(scale: Tensor, spec: Spec, dtype: torch.dtype, global_scale: Ten
     if spec.grid.scale_type == "e8m0":
         below = power_of_two_below(scale)
         return torch.where(scale > below * 2**0.5, below * 2, below)
-    if spec.is_integer:
+    if spec.grid.mantissa_bits is None:
         scale = scale.clamp(max=65280).half()  # GGUF keeps scales in float16
     return scale.to(dtype).float()
+
+
+def super_block_unit(sizes: Tensor, spec: Spec) -> Tensor:
+    """For each of a row's scales or offsets, the unit with which its super-block reaches its largest.
+
+    A unit has so few digits that each multiple is exact in bfloat16, and it is itself exact in float16.
+    """
+    assert spec.grid.most_units
+    assert spec.group_size
+    groups = SUPER_BLOCK // spec.group_size
+    unit = divide(sizes.unflatten(-1, (-1, groups)).amax(-1), spec.grid.most_units).clamp(SMALLEST_SCALE, 32768)
+    last_digit = (power_of_two_below(unit) * 2.0 ** (spec.grid.most_units.bit_length() - 7)).clamp(min=SMALLEST_SCALE)
+    return ((unit / last_digit).ceil() * last_digit).repeat_interleave(groups, -1)
 
 
 def global_scale_for(largest: Tensor, spec: Spec) -> Tensor:

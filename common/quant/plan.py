@@ -52,6 +52,7 @@ class Plan:
     masks_from_zeros: list[str] = field(default_factory=list)  # those of them that came as zeros, without a mask
     packed: bool = False
     adapter: Adapter | None = None
+    tied: bool = False  # the embedding is quantized, and is also the head
 
     @property
     def is_quantized(self) -> bool:

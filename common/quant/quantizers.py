@@ -15,7 +15,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..system.compiling import run_fused
-from .formats import BLOCK, Format, Shape, Spec, cell_width, dynamic_scale, round_scale, round_to_grid
+from .formats import (
+    BLOCK,
+    Format,
+    Shape,
+    Spec,
+    cell_width,
+    dynamic_scale,
+    level_table,
+    round_scale,
+    to_codes,
+    to_values,
+)
 
 
 def spread(scale: Tensor, spec: Spec, shape: Shape) -> Tensor:
@@ -40,17 +51,16 @@ def _as_runs(weight: Tensor, spec: Spec, scale: Tensor, zero_point: Tensor | Non
 
 
 def _codes(runs: Tensor, scale: Tensor, zero_point: Tensor | None, grid: Format) -> Tensor:
-    return round_to_grid(runs.float() / scale, grid, zero_point)
+    return to_codes(runs.float(), scale, zero_point, grid)
 
 
 def weight_codes(weight: Tensor, spec: Spec, scale: Tensor, zero_point: Tensor | None = None) -> Tensor:
     return _codes(*_as_runs(weight, spec, scale, zero_point), spec.grid).view(weight.shape)
 
 
-def dequantize(codes: Tensor, spec: Spec, scale: Tensor) -> Tensor:
+def dequantize(codes: Tensor, spec: Spec, scale: Tensor, zero_point: Tensor | None = None) -> Tensor:
     """code * scale, in float32. The codes are constants here, so a scale gets its true gradient."""
-    runs, scale, _ = _as_runs(codes, spec, scale, None)
-    return (runs * scale).view(codes.shape)
+    return to_values(*_as_runs(codes, spec, scale, zero_point), spec.grid).view(codes.shape)
 
 
 def quantize_weight(weight: Tensor, spec: Spec, scale: Tensor, zero_point: Tensor | None = None) -> Tensor:
@@ -78,14 +88,16 @@ def learned_scale(scale: Tensor, log_factor: Tensor | None, spec: Spec, global_s
 
 
 def _values(runs: Tensor, scale: Tensor, zero_point: Tensor | None, grid: Format) -> Tensor:
-    return (_codes(runs, scale, zero_point, grid) * scale).to(runs.dtype)
+    return to_values(_codes(runs, scale, zero_point, grid), scale, zero_point, grid).to(runs.dtype)
 
 
 def _gradients(grad: Tensor, runs: Tensor, scale: Tensor, zero_point: Tensor | None, grid: Format) -> tuple:
     """Rounding counts as the identity and saturation as a constant (Esser et al., Learned Step Size Quantization)."""
-    ratio = runs.float() / scale
-    codes = round_to_grid(ratio, grid, zero_point)
+    codes = _codes(runs, scale, zero_point, grid)
+    ratio = (runs.float() + zero_point if grid.has_offset and zero_point is not None else runs.float()) / scale
     half_cell = 0.5 if grid.mantissa_bits is None else 2.0 ** (int(math.log2(grid.highest)) - grid.mantissa_bits - 1)
+    if grid.levels:
+        half_cell = (grid.levels[-1] - grid.levels[-2]) / 2  # the widest
     inside = (ratio - codes).abs() <= half_cell
     slope = torch.where(inside, codes - ratio, codes)
     return torch.where(inside, grad, 0), (grad.float() * slope).sum(-1, keepdim=True)
@@ -131,8 +143,10 @@ class _DynamicQuantizer(torch.autograd.Function):
 def to_fields(codes: Tensor, spec: Spec, zero_point: Tensor | None = None) -> Tensor:
     """Each code as the unsigned number that stores it. `zero_point` has the shape of the codes, or broadcasts."""
     grid = spec.grid
+    if grid.levels:
+        return torch.bucketize(codes.contiguous(), level_table(grid.levels, codes.device)[1]).to(torch.uint8)
     if grid.mantissa_bits is None:
-        return ((codes if zero_point is None else codes + zero_point) - grid.lowest).to(torch.uint8)
+        return ((codes if zero_point is None or grid.has_offset else codes + zero_point) - grid.lowest).to(torch.uint8)
     # A sign bit, then the magnitude's place on the grid, which has 2^mantissa_bits more codes for each wider cell.
     width = cell_width(codes, grid)
     doublings = (width.view(torch.int32) >> 23) - (127 + int(math.log2(grid.smallest_normal)) - grid.mantissa_bits)
@@ -142,9 +156,11 @@ def to_fields(codes: Tensor, spec: Spec, zero_point: Tensor | None = None) -> Te
 
 def from_fields(fields: Tensor, spec: Spec, zero_point: Tensor | None = None) -> Tensor:
     grid = spec.grid
+    if grid.levels:
+        return torch.tensor(grid.levels, dtype=torch.float32, device=fields.device)[fields.int()]
     if grid.mantissa_bits is None:
         codes = fields.float() + grid.lowest
-        return codes if zero_point is None else codes - zero_point
+        return codes if zero_point is None or grid.has_offset else codes - zero_point
     cells, smallest = 2**grid.mantissa_bits, grid.smallest_normal / 2**grid.mantissa_bits
     places = torch.arange(2 ** (grid.bits - 1), device=fields.device)
     doublings = (places // cells - 1).clamp(min=0)

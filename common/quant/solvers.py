@@ -14,7 +14,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .formats import BLOCK, Sparsity, Spec, divide, global_scale_for, power_of_two_above, round_scale, round_to_grid
+from .formats import (
+    BLOCK,
+    Sparsity,
+    Spec,
+    divide,
+    global_scale_for,
+    power_of_two_above,
+    round_scale,
+    super_block_unit,
+    to_codes,
+    to_values,
+)
 from .quantizers import per_weight, quantize_weight
 
 _CANDIDATES = 24
@@ -49,8 +60,17 @@ def find_scales(weight: Tensor, spec: Spec, importance: Tensor | None, largest: 
     if grid.scale_type == "e8m0":
         widest = power_of_two_above(widest)
 
+    round_size, round_offset = (_rounding_to_fit(each, spec, dtype, global_scale) for each in (widest, -bottom))
+
     def candidate(ratio: float) -> Scales:
-        scale = round_scale(widest * ratio, spec, dtype, global_scale)
+        scale = round_size(widest * ratio, 1)
+        if grid.has_offset:  # centre the window, and then move it by the mean of what is left
+            offset = round_offset((scale * grid.highest - (top + bottom) * ratio) / 2, 0)
+            if importance is not None:
+                left = quantize_weight(weight, spec, scale, offset).sub_(weight).mul_(importance[..., None, :])
+                total = _per_scale(importance[..., None, :], spec, torch.sum).clamp(min=1e-30)
+                offset = round_offset(offset + _per_scale(left, spec, torch.sum) / total, 0)
+            return Scales(scale, offset)
         zero_point = (grid.lowest - bottom * ratio / scale).round().clamp(grid.lowest, grid.highest)
         return Scales(scale, None if spec.symmetric else zero_point, global_scale)
 
@@ -69,6 +89,16 @@ def find_scales(weight: Tensor, spec: Spec, importance: Tensor | None, largest: 
     return best
 
 
+def _rounding_to_fit(
+    widest: Tensor, spec: Spec, dtype: torch.dtype, global_scale: Tensor | None
+) -> Callable[[Tensor, int], Tensor]:
+    """Rounds scales or offsets of about these sizes to what the format holds, and to no fewer units than it is told."""
+    if not spec.grid.most_units:
+        return lambda sizes, _: round_scale(sizes, spec, dtype, global_scale)
+    unit = super_block_unit(widest, spec)
+    return lambda sizes, fewest: (sizes / unit).round().clamp(fewest, spec.grid.most_units) * unit
+
+
 def find_signed_scales(weight: Tensor, spec: Spec, importance: Tensor | None) -> Scales:
     """For symmetric integers, which have one more code below zero. Its scale's sign gives that to a group's largest."""
     signs = torch.where(_per_scale(weight, spec, torch.amax) > -_per_scale(weight, spec, torch.amin), -1.0, 1.0)
@@ -80,9 +110,9 @@ def _ratios(spec: Spec) -> list[float]:
     """Multiples of the scale that clips nothing."""
     if spec.grid.scale_type == "e8m0":
         return [1.0, spec.grid.tightest]
-    if spec.is_integer:
+    if spec.grid.mantissa_bits is None and not spec.grid.levels:
         low, high = spec.grid.tightest * {"group": 1, "channel": 0.5, "tensor": 0.15}[spec.per], 1.08
-    else:  # a float grid is coarsest at its top, so a larger scale can be the better one
+    else:  # an uneven grid is coarsest at its top, so a larger scale can be the better one
         low, high = spec.grid.tightest, 1.6
     return [1.0] + [low * (high / low) ** (index / (_CANDIDATES - 1)) for index in range(_CANDIDATES)]
 
@@ -204,8 +234,8 @@ def solve(
             master = wanted if mask is None and not sparsity else wanted.where(keep[:, column], 0)
             served = master = master.to(dtype).float()  # the cast comes first, as it does in training
             if spec and scales is not None:
-                step = scales[:, column]
-                served = round_to_grid(master / step, spec.grid, None if zeros is None else zeros[:, column]) * step
+                grid = scales[:, column], None if zeros is None else zeros[:, column], spec.grid
+                served = to_values(to_codes(master, *grid), *grid)
             error = errors[:, column - start] = (wanted - served) / pivots[:, column]
             work[:, column] = master
             work[:, column + 1 : end].addcmul_(upper[:, column, column + 1 : end, None], error[:, None], value=-1)

@@ -50,7 +50,10 @@ def ignored_by(patterns: list[str], sites: dict[str, Site], attention: list[str]
     return ignored
 
 
-def assign(scheme: Scheme, sites: dict[str, Site], attention: list[str], ignore: list[str]) -> Plan:
+def assign(
+    scheme: Scheme, sites: dict[str, Site], attention: list[str], ignore: list[str], is_tied: bool = False
+) -> Plan:
+    """`is_tied` says that the model's head is its embedding."""
     ignored, choices = ignored_by(ignore, sites, attention), apply_rules(scheme, sites, attention)
     result = Plan(scheme.name)
     shrunk: dict[int, int | None] = {}
@@ -81,6 +84,8 @@ def assign(scheme: Scheme, sites: dict[str, Site], attention: list[str], ignore:
         if keys:
             result.kv[name] = keys
 
+    if scheme.tied and is_tied:
+        result = _tied(result, sites)
     if not (result.weights or result.inputs or result.kv):
         reasons = ", ".join(f"{count} x {why}" for why, count in Counter(result.left_alone.values()).most_common(5))
         fix = "Change it or --ignore."
@@ -89,6 +94,20 @@ def assign(scheme: Scheme, sites: dict[str, Site], attention: list[str], ignore:
         uses = "; ".join(f"groups of {size} where it is {width}" for width, size in sorted(shrunk.items()))
         say(f"Groups of {usual} do not divide every layer's width. Using {uses}.")
     return result
+
+
+def _tied(plan: Plan, sites: dict[str, Site]) -> Plan:
+    table, head = (next(name for name in sites if sites[name].kind == kind) for kind in ("embedding", "head"))
+    spec, its_own = plan.weights.get(table), plan.weights.get(head)
+    if head in plan.inputs or (its_own and spec and its_own != spec):
+        problem = f"--quant_cfg {plan.quant_cfg} quantizes {head} otherwise than {table}, and the two are tied."
+        raise UserError(f"{problem} Leave out the rule for {head}, or else `tied` and --embedding_format.")
+    weights = {name: each for name, each in plan.weights.items() if name != head}
+    if not spec:  # the head is the embedding, so it is left alone with it
+        return replace(plan, weights=weights, left_alone=plan.left_alone | {head: "tied to the embedding"})
+    return replace(
+        plan, weights=weights, tied=True, left_alone={n: why for n, why in plan.left_alone.items() if n != head}
+    )
 
 
 def is_too_narrow(site: Site, weight: Choice) -> bool:
@@ -155,9 +174,11 @@ def fitted(spec: Spec, name: str, site: Site, flexible: bool) -> Spec:
     if spec.group_size is None:
         return spec
     for size in (spec.group_size, *(SMALLER_GROUPS if flexible else ())):
-        if width % size == 0:
+        if width % max(size, spec.span * spec.grid.in_gguf) == 0:
             return replace(spec, group_size=size)
     fix = "Choose a --group_size (or a rule's block_sizes) that divides it, or -1 for per channel"
-    if not spec.is_integer:
+    if spec.grid.in_gguf:
+        fix = f"Choose a format whose blocks divide it; this one has {spec.span} weights in each"
+    elif not spec.is_integer:
         fix = "Choose a format per channel, or integer weights and a --group_size"
     raise UserError(f"{name} has a width of {width}, which does not fit {spec}. {fix}; or {leave_out}.")

@@ -73,6 +73,8 @@ def fused_alike(layers: dict[str, LayerSpecs]) -> dict[str, tuple[Spec | None, S
 
 def warnings_for(layers: dict[str, LayerSpecs]) -> list[str]:
     """Why an engine would refuse these layers, or run them otherwise than they were trained."""
+    if any(layer.weight and layer.weight.grid.in_gguf for layer in layers.values()):
+        return []  # these are for llama.cpp, whose limits the export's own check knows
     found: dict[str, list[str]] = defaultdict(list)
     fused: dict[str, set[tuple[Spec | None, Spec | None]]] = defaultdict(set)
     for name, layer in layers.items():
@@ -105,12 +107,19 @@ def name_some(names: list[str]) -> str:
     return names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")
 
 
+def attention_heads(config: Any) -> tuple[int, int]:
+    """Of queries, and of keys and values. Where layers differ, what divides them all."""
+    layers = list(config.per_layer_config) if getattr(config, "is_heterogeneous", False) else [config]
+
+    def count(key: str, default: int) -> int:
+        return math.gcd(*(n if isinstance(n := getattr(layer, key, None), int) and n else default for layer in layers))
+
+    return (heads := count("num_attention_heads", 1)), count("num_key_value_heads", heads)
+
+
 def tensor_parallel_sizes(layers: dict[str, LayerSpecs], config: Any) -> list[int]:
     """The numbers of GPUs, up to 16, that cut neither a head nor a group of weights in two."""
-    each_layer = list(config.per_layer_config) if getattr(config, "is_heterogeneous", False) else [config]
-    all_heads = [getattr(each, "num_attention_heads", None) or 1 for each in each_layer]
-    heads = math.gcd(*all_heads)
-    kv_heads = math.gcd(*(getattr(each, "num_key_value_heads", None) or heads for each in each_layer))
+    heads, kv_heads = attention_heads(config)
 
     def fits(name: str, layer: LayerSpecs, size: int) -> bool:
         along_k = name.rpartition(".")[2] in CUT_ALONG_K

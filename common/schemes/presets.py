@@ -7,7 +7,10 @@ from typing import NamedTuple
 from ..quant.formats import BLOCK, FORMATS, Sparsity, Spec
 from ..system.errors import UserError
 
-_USUAL = {name: Spec(name, "group" if f.group_size else "channel", f.group_size) for name, f in FORMATS.items()}
+_USUAL = {
+    name: Spec(name, "group" if grid.group_size else "channel", grid.group_size, not grid.has_offset)
+    for name, grid in FORMATS.items()
+}
 MICROSCALED = {name: spec for name, spec in _USUAL.items() if spec.grid.is_microscaled}
 _ASYMMETRIC = {f"U{name}": replace(spec, symmetric=False) for name, spec in _USUAL.items() if spec.is_integer}
 WEIGHT_FORMATS = _USUAL | _ASYMMETRIC | {"FP8_BLOCK": Spec("FP8", "block")}

@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from ..quant.formats import BLOCK, FORMATS, Spec
+from ..quant.plan import Site
 from ..system.errors import UserError, did_you_mean
 from ..system.textfiles import read_settings
+from .gguf_mixes import MIXES, MixFacts, formats_of_mix
 from .presets import INPUT_FORMATS, NAMED_FORMATS, NEAREST, PRESETS, STOCK_EXCLUSIONS, WEIGHT_FORMATS, Preset
 
 GRAMMAR = re.compile(rf"({'|'.join(WEIGHT_FORMATS)})_W(?:_({'|'.join(INPUT_FORMATS)})_A)?(?:_(FP8)_KV)?")
@@ -20,6 +22,7 @@ NUMBER_FORMATS = {  # by num_bits and scale_bits
         grid.scale_type if grid.is_microscaled else "None",
     ): name
     for name, grid in FORMATS.items()
+    if not grid.in_gguf
 }
 FIXED_FIELDS = {"fake_quant": True, "unsigned": False, "narrow_range": False, "rotate": False, "calibrator": "max"}
 LIMITS = {
@@ -48,13 +51,19 @@ class Scheme:
     rules: tuple[Rule, ...]
     algorithm: str | None = None
     smoothing_strength: float | None = None
+    tied: bool = False  # the embedding's format is the head's too, and a model that ties the two keeps them so
 
 
-def parse_quant_cfg(value: str | dict, group_size: int | None) -> Scheme:
+def parse_quant_cfg(value: str | dict, group_size: int | None, model: MixFacts | None = None) -> Scheme:
+    """llama.cpp's names depend on the model."""
     if not isinstance(value, str):
         scheme = scheme_from_rules(value, "(rules)")
     elif (name := value.upper().removesuffix("_CFG")) in PRESETS:
         scheme = scheme_from_preset(name, PRESETS[name], STOCK_EXCLUSIONS)
+    elif model and name in MIXES:
+        formats = formats_of_mix(name, model).items()
+        rules = tuple(Rule(f"{layer}.weight_quantizer", specs={"weight": spec}) for layer, spec in formats)
+        scheme = Scheme(name, rules, tied=True)
     elif words := GRAMMAR.fullmatch(name):
         specs = WEIGHT_FORMATS[words[1]], INPUT_FORMATS.get(words[2]), NAMED_FORMATS["kv"].get(words[3])
         scheme = scheme_from_preset(name, Preset(*specs, algorithm=None), ())
@@ -66,9 +75,9 @@ def parse_quant_cfg(value: str | dict, group_size: int | None) -> Scheme:
         inputs = ["", *(f"_{word}_A" for word in INPUT_FORMATS)]
         names = [f"{weight}_W{rest}{kv}" for weight in WEIGHT_FORMATS for rest in inputs for kv in ("", "_FP8_KV")]
         raise UserError(
-            f"--quant_cfg {value!r} is not a known scheme.{did_you_mean(name, [*PRESETS, *names])} Give a ModelOpt "
-            f"preset, a .yaml or .json rule file, or <FORMAT>_W[_<FORMAT>_A][_FP8_KV] with weights in "
-            f"{', '.join(WEIGHT_FORMATS)} and inputs in {', '.join(INPUT_FORMATS)}."
+            f"--quant_cfg {value!r} is not a known scheme.{did_you_mean(name, [*PRESETS, *MIXES, *names])} Give a "
+            f"ModelOpt preset, a name such as Q4_K_M, a .yaml or .json rule file, or <FORMAT>_W[_<FORMAT>_A][_FP8_KV] "
+            f"with weights in {', '.join(WEIGHT_FORMATS)} and inputs in {', '.join(INPUT_FORMATS)}."
         )
     return scheme if group_size is None else with_group_size(scheme, group_size)
 
@@ -84,6 +93,21 @@ def scheme_from_preset(name: str, preset: Preset, exclusions: tuple[str, ...]) -
     return Scheme(name, tuple(rules), preset.algorithm, 1.0 if preset.algorithm == "smoothquant" else None)
 
 
+def with_embedding(scheme: Scheme, format_name: str, group_size: int | None, sites: dict[str, Site]) -> Scheme:
+    """For --embedding_format. It replaces whatever the scheme says of the embedding and the head."""
+    if not (spec := WEIGHT_FORMATS.get(format_name.upper())):
+        raise UserError(f"--embedding_format {format_name} is no format. Use one of {', '.join(WEIGHT_FORMATS)}.")
+    if group_size and spec.is_integer:
+        spec = _in_groups_of(spec, group_size)
+    ends = [f"{name}.weight_quantizer" for name, site in sites.items() if site.kind in ("embedding", "head")]
+    rules = tuple(Rule(name, specs={"weight": spec}, default_group=not group_size) for name in ends)
+    return replace(scheme, rules=scheme.rules + rules, tied=True)
+
+
+def _in_groups_of(spec: Spec, size: int) -> Spec:
+    return replace(spec, per="group" if size > 0 else "channel", group_size=size if size > 0 else None)
+
+
 def with_group_size(scheme: Scheme, size: int) -> Scheme:
     if size < 2 and size != -1:
         raise UserError(f"--group_size {size}: give a size such as 32, 64 or 128, or -1 for one scale per channel.")
@@ -91,8 +115,7 @@ def with_group_size(scheme: Scheme, size: int) -> Scheme:
     for index, rule in enumerate(rules):
         specs = rule.specs or {}
         if rule.default_group and isinstance(spec := specs.get("weight"), Spec) and spec.is_integer:
-            spec = replace(spec, per="group" if size > 0 else "channel", group_size=size if size > 0 else None)
-            rules[index] = replace(rule, specs=specs | {"weight": spec}, default_group=False)
+            rules[index] = replace(rule, specs=specs | {"weight": _in_groups_of(spec, size)}, default_group=False)
     if tuple(rules) == scheme.rules:
         why = "it applies to integer weights whose format is given by name, and other formats fix their own groups"
         raise UserError(f"--group_size {size} has no effect on --quant_cfg {scheme.name}: {why}. Leave it out.")
@@ -112,7 +135,9 @@ def checked_fields(value: Any, known: Collection[str], where: str) -> dict[str, 
 
 def scheme_from_rules(content: Any, name: str) -> Scheme:
     where = f"--quant_cfg {name}"
-    entries = checked_fields(content, ("quant_cfg", "algorithm"), where).get("quant_cfg")
+    entries = checked_fields(content, ("quant_cfg", "algorithm", "tied"), where).get("quant_cfg")
+    if not isinstance(tied := content.get("tied", False), bool):
+        raise UserError(f"{where}: tied is {tied!r}. Give true or false.")
     if isinstance(entries, dict):
         entries = [{pattern: cfg} for pattern, cfg in entries.items()]
     if not isinstance(entries, list) or not entries:
@@ -120,7 +145,7 @@ def scheme_from_rules(content: Any, name: str) -> Scheme:
     numbered = [(number, entry) for number, written in enumerate(entries, 1) for entry in in_current_form(written)]
     rules = tuple(parse_rule(entry, f"{where}, rule {number}") for number, entry in numbered)
     if "algorithm" not in content:
-        return Scheme(name, rules)
+        return Scheme(name, rules, tied=tied)
     algorithm = content["algorithm"] or "max"  # null is ModelOpt's "no calibration": scales from the largest values
     fields: dict[str, Any] = algorithm if isinstance(algorithm, dict) else {"method": algorithm}
     method = ALGORITHMS.get(str(fields.get("method")))
@@ -132,7 +157,7 @@ def scheme_from_rules(content: Any, name: str) -> Scheme:
     alpha = fields.get("alpha", 1.0)
     if type(alpha) not in (int, float) or not 0 <= alpha <= 1:
         raise UserError(f"{where}: alpha is {alpha!r}. Give a number from 0 to 1.")
-    return Scheme(name, rules, method, float(alpha) if method == "smoothquant" else None)
+    return Scheme(name, rules, method, float(alpha) if method == "smoothquant" else None, tied)
 
 
 def in_current_form(entry: Any) -> list[Any]:

@@ -11,7 +11,7 @@ OWN_TEXT_SIZE = {"cpu": (128, 128), "accelerator": (4096, 512)}  # rows, and tok
 # A run keeps these too, though its script may have no such flag.
 DECIDED = (
     *("global_batch_size", "teacher_model", "eval_size_is_each"),
-    *("own_text_size", "own_text_is_varied", "reads_as_released"),
+    *("own_text_size", "own_text_is_varied", "reads_as_released", "sized_rules"),
 )
 T = TypeVar("T")
 CALIBRATORS = ["max", "mse", "gptq", "reconstruct", "smoothquant", "awq"]
@@ -83,6 +83,10 @@ class QuantizationFlags:
 
     quant_cfg: str | None = flag(None, "a scheme such as INT4_W_INT8_A, a ModelOpt preset, or a file of rules")
     group_size: int | None = flag(None, "weights that share a scale; -1 is a whole row (default: the scheme's)")
+    embedding_format: str | None = flag(
+        None, "quantize the embedding and the head, such as INT8; a tied pair stays tied"
+    )
+    target_size: str | None = flag(None, "choose each layer's format for an export of at most this size, such as 4.5GB")
     ignore: list[str] = flag([], "layers to leave alone: names, globs or re: patterns")
     calib_size: int = flag(512, "rows to calibrate on", at_least=1)
     calib_algorithm: str | None = flag(
@@ -217,6 +221,7 @@ class Settings(SparseTrainingFlags, PruningFlags, DistillationFlags, StageFlags)
     own_text_size: Sequence[int] = ()
     own_text_is_varied: bool = True
     reads_as_released: bool = False
+    sized_rules: dict[str, Any] | None = None  # what --target_size chose
 
     def __init__(self, **values: Any) -> None:
         vars(self).update(vars(StageFlags()) | values)

@@ -1,15 +1,17 @@
 """From the flags and what the input already is, to the plan: which layers are quantized, masked, packed or adapted."""
 
+import copy
 from dataclasses import replace
 from typing import Any
 
 from ..model.architecture import find_attention, find_blocks
 from ..quant.plan import Adapter, Plan, Site
 from ..schemes.assignment import assign, ignored_by
-from ..schemes.engines import LayerSpecs, warnings_for
+from ..schemes.engines import LayerSpecs, attention_heads, warnings_for
+from ..schemes.gguf_mixes import MixFacts, as_llama_cpp_cuts
 from ..schemes.modifiers import StageRecipe
 from ..schemes.presets import parse_sparsity
-from ..schemes.rules import Scheme, parse_quant_cfg
+from ..schemes.rules import Scheme, parse_quant_cfg, with_embedding
 from ..storage.adapters import adapted_layers
 from ..storage.model_folder import ModelFolder
 from ..system.errors import UserError
@@ -19,7 +21,7 @@ from .flags import Settings
 from .settings import is_gradual
 
 _SPARSE_FROM = 0.05  # a dense layer has next to no exact zeros
-_ONLY_WITH_A_SCHEME = ("group_size", "calib_algorithm", "smoothing_strength")
+_ONLY_WITH_A_SCHEME = ("group_size", "calib_algorithm", "smoothing_strength", "embedding_format", "target_size")
 
 
 def make_plan(flags: Settings, recipe: StageRecipe, model: ModelFolder, pruned: list) -> tuple[Plan, Scheme | None]:
@@ -30,6 +32,9 @@ def make_plan(flags: Settings, recipe: StageRecipe, model: ModelFolder, pruned: 
     if not flags.sparsity or recipe.keep_zeros_layers:
         plan = _with_existing_zeros(flags, recipe, model, plan)
     plan = _with_adapter(flags, model, replace(plan, packed=plan.packed or flags.compress))
+    if lacking := [name for name in plan.masks if name in plan.weights and not plan.weights[name].grid.holds_zero]:
+        problem = f"{lacking[0]} is pruned, and its format {plan.weights[lacking[0]]} has no code for zero."
+        raise UserError(f"{problem} Use Q4_0, Q5_0, Q8_0, Q3_K_W, Q6_K or an integer scheme.")
     if not (plan.is_quantized or plan.masks):
         if "do_train" not in flags.taken:
             raise UserError(f"There is nothing to do to {model.name}. Pass --quant_cfg (such as INT4_W) or --sparsity.")
@@ -45,13 +50,47 @@ def make_plan(flags: Settings, recipe: StageRecipe, model: ModelFolder, pruned: 
 def untied_by(plan: Plan, model: ModelFolder) -> str | None:
     """The head or the embedding, if the plan changes it and the two are one matrix."""
     ends = [name for name, site in model.sites.items() if site.kind in ("head", "embedding") and plan.changes(name)]
-    return ends[0] if ends and model.layout.is_tied else None
+    return ends[0] if ends and model.layout.is_tied and not plan.tied else None
+
+
+def config_under(plan: Plan, model: ModelFolder) -> Any:
+    config = copy.deepcopy(model.config)
+    if untied_by(plan, model):
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+    return config
 
 
 def _refuse_shared_layers(model: ModelFolder) -> None:
     if shared := [name for name, site in model.projections.items() if site.parameter not in model.layout.tensors]:
         problem = f"{model.name} uses one weight in several layers, such as {shared[0]}"
         raise UserError(f"{problem}, and blocks are compressed one at a time. Use another model.")
+
+
+def scheme_for(flags: Settings, model: ModelFolder) -> Scheme:
+    assert flags.quant_cfg
+    if flags.sized_rules:
+        return replace(parse_quant_cfg(flags.sized_rules, None), name=f"{flags.quant_cfg} within {flags.target_size}")
+    is_inline = flags.quant_cfg.startswith(("{", "["))
+    written = parse_settings(flags.quant_cfg, "--quant_cfg") if is_inline else flags.quant_cfg
+    heads, kv_heads = attention_heads(model.config.get_text_config())
+    blocks = len(find_blocks(model.skeleton)[1])
+
+    def parse() -> Scheme:
+        facts = MixFacts(
+            as_llama_cpp_cuts(model.sites, model.config.get_text_config()),
+            model.layout.is_tied,
+            blocks,
+            heads // kv_heads,
+        )
+        scheme = parse_quant_cfg(written, flags.group_size, facts)
+        if not flags.embedding_format:
+            return scheme
+        return with_embedding(scheme, flags.embedding_format, flags.group_size, model.sites)
+
+    if not (scheme := parse()).tied or (flags.dry_run and model.revision):
+        return scheme
+    model.check_files_together()  # only the weights show whether the head is really the embedding
+    return parse()
 
 
 def _quantized(flags: Settings, model: ModelFolder) -> tuple[Plan, Scheme | None]:
@@ -66,13 +105,12 @@ def _quantized(flags: Settings, model: ModelFolder) -> tuple[Plan, Scheme | None
             raise UserError(f"--{tuning[0]} {getattr(flags, tuning[0])} can have no effect, since {why}.")
         return plan, None
 
-    inline = flags.quant_cfg.startswith(("{", "["))
-    written = parse_settings(flags.quant_cfg, "--quant_cfg") if inline else flags.quant_cfg
-    scheme = parse_quant_cfg(written, flags.group_size)
-    chosen = assign(scheme, model.sites, find_attention(model.skeleton), flags.ignore)
+    scheme = scheme_for(flags, model)
+    chosen = assign(scheme, model.sites, find_attention(model.skeleton), flags.ignore, model.layout.is_tied)
     if plan.is_quantized:
         wanted, has = (chosen.weights, chosen.inputs, chosen.kv), (plan.weights, plan.inputs, plan.kv)
-        if wanted != has and (scheme.name != plan.quant_cfg or inline or flags.group_size or flags.ignore):
+        is_adjusted = flags.group_size or flags.ignore or flags.embedding_format or flags.target_size
+        if wanted != has and (scheme.name != plan.quant_cfg or scheme.name == "(rules)" or is_adjusted):
             raise UserError(
                 f"--quant_cfg {scheme.name} differs from how {model.name} is already quantized ({plan.quant_cfg}), and "
                 "nothing is quantized twice. Leave out --quant_cfg, --group_size and --ignore, or start from the "
@@ -85,7 +123,9 @@ def _quantized(flags: Settings, model: ModelFolder) -> tuple[Plan, Scheme | None
     if strength is not None and (strength > 1 or is_awq):
         raise UserError(f"--smoothing_strength {strength} must be from 0 to 1, and not go with awq.")
     plan = replace(plan, quant_cfg=scheme.name, weights=chosen.weights, inputs=chosen.inputs, kv=chosen.kv)
-    return replace(plan, left_alone=chosen.left_alone | _passed_over(model.skeleton, model.sites)), scheme
+    return replace(
+        plan, tied=chosen.tied, left_alone=chosen.left_alone | _passed_over(model.skeleton, model.sites)
+    ), scheme
 
 
 def _passed_over(model: Any, sites: dict[str, Site]) -> dict[str, str]:

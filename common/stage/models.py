@@ -5,15 +5,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from functools import partial, reduce
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..calibration.blocks import Findings, calibrate_blocks, with_findings
 from ..calibration.layers import SOLVERS, Calibration
 from ..calibration.rehearsal import rehearse
+from ..calibration.sensitivity import shares_of_kl
 from ..data.batches import chosen_rows, in_batches, openings
 from ..data.rows import added_prefix
+from ..exports import usual_format
 from ..exports.coded_model import CodedModel
+from ..model.batch import Document, batches_of_a_step
 from ..model.language_model import LanguageModel
 from ..model.loading import Placement, Trained, load_sharded
 from ..model.sampling import Sampling, sample_tokens
@@ -25,7 +29,7 @@ from ..storage.tensor_files import TensorFiles, write_file
 from ..storage.weights import codes_as_published
 from ..system.compiling import agree_on_compiling
 from ..system.errors import UserError
-from ..system.files import holding, read_json, write_json
+from ..system.files import holding, read_json, remove, write_json
 from ..system.ranks import (
     gather,
     joined,
@@ -40,6 +44,8 @@ from ..training.steady_codes import away_from_edges, scale_rate_in_cells, with_s
 from .flags import ModelFlags, Settings
 from .report import describe_plan, kinds_of_layers
 from .run import Run
+
+_ROWS_TO_WEIGH = 64
 
 
 def load_model(run: Run) -> LanguageModel:
@@ -108,6 +114,10 @@ def sample(
     return answers
 
 
+def usual_export_format(flags: ModelFlags) -> str:
+    return usual_format(open_model(flags.model_name_or_path, Settings(**vars(flags)).picked(Access)).plan)
+
+
 def open_served(flags: ModelFlags) -> CodedModel:
     source = open_model(flags.model_name_or_path, Settings(**vars(flags)).picked(Access))
     source.check_files()
@@ -131,6 +141,32 @@ def calibrate(run: Run) -> None:
         say(f"Not smoothed, since no earlier layer can take the factors: {kinds_of_layers(left)}.")
     if plan.left_alone != run.plan.left_alone:
         say(describe_plan(run, plan))
+
+
+def weigh_layers(run: Run, low: Plan) -> dict[str, float]:
+    """Each layer's share of the KL, once a quick calibration has put the whole model into the formats of `low`."""
+    flags = run.flags.having(
+        output_dir=str(run.folder / "weighing"), calib_size=min(run.flags.calib_size, _ROWS_TO_WEIGH)
+    )
+    how = Calibration("gptq", dampening=flags.dampening)
+    probe = replace(run, flags=flags, plan=replace(low, masks=[], inputs={}, kv={}), calibration=how)
+    say("To weigh the layers for --target_size, the model is first calibrated quickly in low formats.")
+    with waiting_at_most(flags.ddp_timeout):
+        _rehearse(probe)
+        _write_blocks(probe, how)
+        read, trained = (
+            away_from_edges(starting_weights(probe, probe.plan), probe.plan),
+            Trained(False, bool(flags.gradient_checkpointing), 0),
+        )
+        model = load_sharded(
+            empty_model(probe.config, run.input.access), probe.plan, read, flags.picked(Placement), trained
+        )
+        rows = [[Document(ids, ids)] for ids in _rows(probe)]
+        rows += rows[:1] * (-len(rows) % world_size())  # every rank takes part in every pass
+        batches = batches_of_a_step([[row] for row in rows[rank() :: world_size()]], 0)
+        shares = shares_of_kl(model, load_frozen(run.input, flags), run.input.read, batches)
+        on_main(lambda: remove(run.folder, "weighing"))
+        return on_main(lambda: shares)
 
 
 def _rehearse(run: Run) -> None:
@@ -178,14 +214,17 @@ def _restoring_codes(run: Run) -> Callable[[dict[str, Tensor], Findings], None]:
     return restore
 
 
+def _rows(run: Run) -> list[np.ndarray]:
+    rows = chosen_rows(run.data.for_calibration, run.flags.calib_size, run.flags.seed)
+    return rows + chosen_rows(run.data.own, run.flags.own_rows_beside(sum(map(len, rows))), run.flags.seed)
+
+
 def _batches(run: Run, how: Calibration) -> list[Tensor]:
     if not how.reads_data(run.plan):
         return [torch.arange(16)[None]]  # only to see which layers are called, and which share an input
-    flags, documents = run.flags, run.data.for_calibration
-    if len(documents) < flags.calib_size:
-        say(f"--calib_size {flags.calib_size} is lowered to {len(documents)}, the rows that there are.")
-    rows = chosen_rows(documents, flags.calib_size, flags.seed)
-    rows += chosen_rows(run.data.own, flags.own_rows_beside(sum(map(len, rows))), flags.seed)
+    flags, rows = run.flags, _rows(run)
+    if (count := len(run.data.for_calibration)) < flags.calib_size:
+        say(f"--calib_size {flags.calib_size} is lowered to {count}, the rows that there are.")
     more = openings(rows, added_prefix(run.input.tokenizer), flags.seed) if how.solves_codes else []
     return in_batches(rows + more)
 

@@ -4,11 +4,11 @@ import math
 import re
 from collections import Counter
 
-from ..exports import FORMATS, format_module
-from ..exports.coded_model import CodedModel
+from ..exports import FORMATS, expected_bytes, format_module, usual_format
 from ..schemes.engines import name_some
 from ..system.errors import UserError
 from .run import Run
+from .target_size import as_size, stage_to_come
 
 
 def describe_input(run: Run) -> list[str]:
@@ -38,7 +38,7 @@ def describe_formats(run: Run) -> list[str]:
     """Each format is asked with the check that export.py will make."""
     if not run.plan.is_quantized:
         return []
-    to_come, refusals = CodedModel(run.input, run.plan), {}
+    to_come, refusals = stage_to_come(run.flags, run.input, run.plan), {}
     for name in FORMATS:
         try:
             format_module(name).check(to_come)
@@ -46,4 +46,7 @@ def describe_formats(run: Run) -> list[str]:
             refusals[name] = f"  {refusal}"
     able = ", ".join(name for name in FORMATS if name not in refusals)
     is_surprising = run.flags.dry_run or able == "bf16"
-    return [f"export.py can write the result as --format {able}.", *(refusals.values() if is_surprising else [])]
+    lines = [f"export.py can write the result as --format {able}.", *(refusals.values() if is_surprising else [])]
+    if (usual := usual_format(run.plan)) not in refusals:
+        lines.append(f"As {usual} its weights will take {as_size(expected_bytes(to_come))}.")
+    return lines

@@ -17,6 +17,7 @@ from ..system.device import device
 from ..system.ranks import world_size
 from .command_line import command_for
 from .flags import Settings
+from .layer_plan import untied_by
 from .run import Run
 
 _FIGURES = ("loss", "perplexity", "kl", "kl_p99", "agreement")
@@ -37,6 +38,7 @@ def describe_work(run: Run, writes_text: bool) -> str:
     """With `describe_start`, what a person checks before leaving a run to itself."""
     flags, lines = run.flags, [f"Teacher: {run.teacher.name}"] if run.teacher else []
     lines += [describe_plan(run, run.plan)] if run.plan.is_quantized or run.plan.masks else []
+    lines += ["A new run weighs the layers first, and then chooses again for --target_size."] * bool(flags.target_size)
     lines += [run.data.summary] if run.data.summary else []
     if writes_text:
         rows, length = flags.own_rows, flags.own_length
@@ -87,6 +89,8 @@ def describe_plan(run: Run, plan: Plan) -> str:
     lines += [f"  {len(names):4} x {what}: {kinds_of_layers(names)}" for what, names in alike.items()]
     if plan.weights:
         everything, plain_bits = text_size(run.input.skeleton), run.config.dtype.itemsize * 8
+        if untied := untied_by(plan, run.input):
+            everything += math.prod(sites[untied].shape)
         shapes = [(sites[name].shape, spec) for name, spec in plan.weights.items()]
         count = sum(math.prod(shape) for shape, _ in shapes)
         bits = sum(math.prod(shape) * spec.bits_per_weight(shape) for shape, spec in shapes)

@@ -22,12 +22,12 @@ _MAY_CHANGE = {
 # What release 0.1 did, where its run.json does not say.
 _AS_RELEASED: dict[str, Any] = {"teacher_model": None, "eval_size_is_each": False, "router_loss_weight": None}
 _AS_RELEASED |= {"own_text_share": 0.0, "own_text_size": (128, 128), "own_text_is_varied": False}
-_AS_RELEASED |= {"reads_as_released": True}
+_AS_RELEASED |= {"reads_as_released": True, "sized_rules": None}
 _START_AGAIN = "or start again with another --output_dir or with --overwrite_output_dir."
 _RESULTS = [  # the mark of a finished stage goes first
     *("nanoqat.json", "export.json", "checkpoint-*", "start", "own-text", "stages", "*.partial"),
     *("model*.safetensors*", "quantization", "masks", "adapter_model", "recipe", "chat_template.jinja"),
-    *("metrics.json", "log.jsonl", "report.png", "tensorboard"),
+    *("metrics.json", "log.jsonl", "report.png", "tensorboard", "weighing"),
 ]
 
 

@@ -1,6 +1,5 @@
 """Everything that is decided about a run before any weights load."""
 
-import copy
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -15,7 +14,7 @@ from ..storage.model_folder import ModelFolder
 from ..system.files import FORMAT_VERSION
 from ..training.loop import Training
 from .flags import Settings
-from .layer_plan import untied_by
+from .layer_plan import config_under
 
 
 @dataclass(frozen=True)
@@ -56,10 +55,7 @@ class Run:
 
     @property
     def config(self) -> Any:
-        config = copy.deepcopy(self.input.config)
-        if untied_by(self.plan, self.input):
-            config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
-        return config
+        return config_under(self.plan, self.input)
 
     @property
     def layers_with_codes(self) -> list[str]:

@@ -12,8 +12,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import yaml
 
 from ..data.selection import Data, DataSettings, describe_row, prepare_data
+from ..schemes.budget import squared_error, with_formats
 from ..schemes.modifiers import StageRecipe, settings_from
 from ..schemes.recipe_fields import ModelNames
 from ..schemes.recipes import read_recipe
@@ -22,14 +24,15 @@ from ..storage.model_folder import ModelFolder, open_model, open_original
 from ..storage.stage_files import plan_fingerprint
 from ..system.compiling import set_compiling
 from ..system.errors import UserError
-from ..system.files import FORMAT_VERSION, check_output_dir, holding, lock, read_json, remove, write_json
+from ..system.files import FORMAT_VERSION, check_output_dir, holding, lock, read_json, remove, write_json, write_text
 from ..system.ranks import joined, on_main, say, together
 from . import resuming
 from .flags import DECIDED, ModelFlags, Settings, output_dir_of
 from .layer_plan import layers_to_prune, make_plan, warn_of_unkept_zeros
+from .models import weigh_layers
 from .notices import describe_formats, describe_input
 from .own_text import own_text_files
-from .report import closing_words, describe_start, describe_work
+from .report import closing_words, describe_plan, describe_start, describe_work
 from .resuming import clear_results
 from .run import Run
 from .settings import (
@@ -43,6 +46,7 @@ from .settings import (
     with_own_text_share,
 )
 from .sizing import describe_needs, warn_if_disk_is_short
+from .target_size import budget_for
 
 _FOR_THE_RECIPE_ALONE = ("sparsity", "prune_algorithm", "prune_steps", "quant_cfg", "ignore", "group_size")
 
@@ -66,7 +70,7 @@ def open_run(script_flags: ModelFlags, recipe: StageRecipe | None = None) -> Run
         resuming.check_same_batch(flags, earlier)
 
     run = _decide(flags, recipe, asked, earlier)
-    reads_rows = flags.do_eval or (run.calibration and run.calibration.reads_data(run.plan))
+    reads_rows = flags.do_eval or flags.target_size or (run.calibration and run.calibration.reads_data(run.plan))
     writes_text = not flags.dataset and (flags.do_train or bool(reads_rows and not flags.eval_dataset))
     say(describe_work(run, writes_text))
     for model in filter(None, (run.input, run.original, run.teacher)):
@@ -89,7 +93,26 @@ def open_run(script_flags: ModelFlags, recipe: StageRecipe | None = None) -> Run
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.use_deterministic_algorithms(True)
         set_compiling(flags.torch_compile)
-        return replace(run, data=_with_own_text(run)) if writes_text or run.flags.own_text_share else run
+        run = replace(run, data=_with_own_text(run)) if writes_text or run.flags.own_text_share else run
+        return _with_weighed_formats(run) if flags.target_size and run.calibration and not earlier else run
+
+
+def _with_weighed_formats(run: Run) -> Run:
+    pruned = layers_to_prune(run.flags, run.recipe, run.input)
+    budget = budget_for(run.flags, run.input, pruned)
+    low = with_formats(budget.plan, budget.low_formats())
+    rules = budget.rules(
+        {name: share / squared_error(low.weights[name]) for name, share in weigh_layers(run, low).items()}
+    )
+    gc.collect()  # of the two models that weighed them
+    flags = run.flags.having(sized_rules=rules)
+    plan, _ = make_plan(flags, run.recipe, run.input, pruned)
+    settings = run.settings | {"sized_rules": rules, "plan_fingerprint": plan_fingerprint(plan)}
+    run = replace(run, flags=flags, plan=plan, settings=settings)
+    on_main(lambda: write_json(run.folder / "run.json", settings))
+    on_main(lambda: write_text(run.folder / "formats.yaml", yaml.safe_dump(rules, sort_keys=False)))
+    say(f"{describe_plan(run, plan)}\nThat choice is in {run.folder / 'formats.yaml'}, which --quant_cfg takes.")
+    return run
 
 
 def _with_own_text(run: Run) -> Data:
@@ -113,6 +136,9 @@ def _decide(flags: Settings, recipe: StageRecipe, asked: Settings, earlier: dict
     say(describe_start(asked, model))
     flags = for_model(flags, model)
     pruned = layers_to_prune(flags, recipe, model)
+    if flags.target_size and flags.quant_cfg and not earlier:  # for now, as if every weight mattered alike
+        budget = budget_for(flags, model, pruned)
+        flags = flags.having(sized_rules=budget.rules(budget.counts))
     plan, scheme = make_plan(flags, recipe, model, pruned)
     original, teacher = together(partial(_open_original_and_teacher, flags, model))
     data = _read_data(flags, model)

@@ -36,7 +36,8 @@ def plan_from_json(saved: dict[str, Any]) -> Plan:
 
 def plan_fingerprint(plan: Plan) -> str:
     """A resume compares it. So the names and order of a plan's fields, and its English reasons, are a stored format."""
-    return hashlib.sha256(json.dumps(asdict(plan)).encode()).hexdigest()[:16]
+    fields = {key: value for key, value in asdict(plan).items() if key != "tied" or value}
+    return hashlib.sha256(json.dumps(fields).encode()).hexdigest()[:16]
 
 
 @torch.no_grad()
@@ -82,10 +83,12 @@ def _describe_layer(layer: str, tensors: dict[str, Tensor], site: Site, spec: Sp
     figures: dict[str, Any] = {"parameters": math.prod(site.shape), "format": spec and str(spec)}
     figures["pruned"] = 0 if mask is None else int((mask == 0).sum())
     if spec:
-        codes, scale, _ = read_codes(tensors.__getitem__, layer, spec, site)
-        figures["digest"] = layer_digest(codes, scale)
+        codes, scale, zero_point = read_codes(tensors.__getitem__, layer, spec, site)
+        figures["digest"] = layer_digest(codes, scale, zero_point if spec.grid.has_offset else None)
         if weight.is_floating_point():
-            error = (dequantize(codes, spec, scale) - weight).norm() / weight.float().norm().clamp(min=1e-30)
+            error = (dequantize(codes, spec, scale, zero_point) - weight).norm() / weight.float().norm().clamp(
+                min=1e-30
+            )
             figures["rounding_error"] = float(error)
     return figures
 
@@ -138,7 +141,7 @@ def as_planned(read: Reader, plan: Plan, sites: dict[str, Site]) -> Reader:
         spec = plan.weights[layer]
         codes, scale, zero_point = read_codes(read, layer, spec, sites[layer])
         if not plan.packed:
-            return dequantize(codes, spec, scale)
+            return dequantize(codes, spec, scale, zero_point)
         zero_point = None if zero_point is None else per_weight(zero_point, spec, codes.shape)
         return pack(to_fields(codes, spec, zero_point), spec.grid.bits)
 
@@ -172,10 +175,11 @@ def with_fresh_tensors(read: Reader, has: Plan, plan: Plan, sites: dict[str, Sit
     return read_or_make
 
 
-def layer_digest(codes: Tensor, scale: Tensor) -> str:
+def layer_digest(codes: Tensor, scale: Tensor, offset: Tensor | None = None) -> str:
     """A hash of one layer's codes and scales. Every code is exact in bfloat16, and adding zero removes -0."""
     hashed = hashlib.sha256((codes.bfloat16() + 0.0).cpu().contiguous().view(torch.uint8).numpy().data)
-    hashed.update(scale.float().cpu().contiguous().numpy().data)
+    for each in (scale,) if offset is None else (scale, offset):
+        hashed.update(each.float().cpu().contiguous().numpy().data)
     return hashed.hexdigest()
 
 

@@ -38,7 +38,8 @@ def weights_in(files: TensorFiles, layout: Layout, plan: Plan) -> Weights:
         raise UserError(f"{files.in_fp8[0]} in {files.folder} is FP8, and no scales are known for it. {fix}")
     if not layout.access.reads_as_released and layout.untie_if_stored_apart(files):
         say(f"{files.folder} has a head of its own, though its config says tied. The head is kept, and untied.")
-    read_plain, others = layout.reader(files, {layout.sites[name].parameter for name in plan.weights if plan.packed})
+    coded = [site for name, site in layout.sites.items() if name in plan.weights or (plan.tied and site.kind == "head")]
+    read_plain, others = layout.reader(files, {site.parameter for site in coded if plan.packed})
     extras: dict[str, Reader] = {name: TensorFiles(files.folder / name).read for name in ("quantization", "masks")}
     if plan.adapter:
         extras["adapter_model"] = read_adapter(files.folder / "adapter_model", layout.sites)[1]

@@ -6,6 +6,7 @@ a scale moves, and scales move by a small share of a cell. Adam's steps do not d
 neither does any of this.
 """
 
+import statistics
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,11 +26,11 @@ _CELLS_A_SCALE_STEP = 0.0032  # at the outermost code
 
 
 def scale_rate_in_cells(plan: Plan) -> float | None:
-    """The rate for the scales' logarithms that suits the finest grid. None unless all are integers that ride."""
-    specs = plan.weights.values()
-    if not specs or plan.adapter or not all(spec.is_integer and spec.scales_within_rows for spec in specs):
+    """The rate for the scales' logarithms that suits the commonest grid. None unless all are integers that ride."""
+    specs = [spec for spec in plan.weights.values() if spec.grid.learns_scales]
+    if not specs or plan.adapter or not all(s.grid.mantissa_bits is None and s.scales_within_rows for s in specs):
         return None
-    return _CELLS_A_SCALE_STEP / max(-spec.grid.lowest for spec in specs)
+    return _CELLS_A_SCALE_STEP / 2 ** (statistics.mode(spec.grid.bits for spec in specs) - 1)
 
 
 def away_from_edges(read: Reader, plan: Plan) -> Reader:
@@ -42,7 +43,7 @@ def away_from_edges(read: Reader, plan: Plan) -> Reader:
             return weight
         weight, scale = weight.to(device()), read(f"{layer}.scale").to(device())
         zero_point = None if spec.symmetric else read(f"{layer}.zero_point").to(device())
-        centres = dequantize(weight_codes(weight, spec, scale, zero_point), spec, scale)
+        centres = dequantize(weight_codes(weight, spec, scale, zero_point), spec, scale, zero_point)
         return weight.float().lerp(centres, _PULL_TO_CENTRE).to(weight.dtype)
 
     return read_pulled

@@ -35,13 +35,13 @@ GEMMA3_ROPE = {
 }
 
 
-def llama_cpp(program, *args):
+def llama_cpp(program, *args, stream="stdout"):
     if not shutil.which(program):
         assert os.environ.get("CI") != "true", f"{program} is not on PATH"
         pytest.skip(f"{program} is not on PATH; conda-forge's llama.cpp has it")
     result = subprocess.run([program, *map(str, args)], capture_output=True, text=True, errors="replace", timeout=120)
     assert result.returncode == 0, result.stderr[-3000:]
-    return result.stdout
+    return getattr(result, stream)
 
 
 def calibrate(model, text, folder, *args):

@@ -95,7 +95,12 @@ def test_the_serve_command_has_the_flags_that_the_scheme_needs():
 
 @pytest.mark.parametrize(
     ("weight", "inputs", "is_refused"),
-    [(INT4, None, False), (INT8, INT8_TOKEN, False), (INT4, INT8_TOKEN, True), (Spec("INT3", "group", 128), None, True)],
+    [
+        (INT4, None, False),
+        (INT8, INT8_TOKEN, False),
+        (INT4, INT8_TOKEN, True),
+        (Spec("INT3", "group", 128), None, True),
+    ],
 )
 def test_what_sglang_refuses_is_said(weight, inputs, is_refused):
     assert any("SGLang refuses" in text for text in engines.warnings_for(block(weight, inputs))) == is_refused
