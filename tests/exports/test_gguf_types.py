@@ -16,7 +16,7 @@ import torch
 from running import metrics, run
 from stages import assert_refused, export, plain_loss, stage, tensors
 from test_gguf import calibrate, llama_cpp, log_probabilities_in_llama_cpp
-from tiny import make_model, make_tokenizer
+from tiny import VOCABULARY, make_model, make_tokenizer
 from transformers import AutoModelForCausalLM
 
 from common.exports.coded_model import CodedMatrix
@@ -199,11 +199,18 @@ def test_llama_server_chats_and_stops_at_a_token_of_the_generation_config(llama,
                     messages = {"messages": [{"role": "user", "content": "the cat"}]}
                     prompt = client.post("/apply-template", json=messages).json()["prompt"]
                     asked = {"prompt": prompt, "temperature": 0, "n_predict": 8, "return_tokens": True}
+                    asked["logit_bias"] = [[index, False] for index in not_text]  # the server refuses broken UTF-8
                     return prompt, client.post("/completion", json=asked).json()
                 finally:
                     server.kill()
 
     llama_cpp("llama-server", "--version")
+    tokenizer = make_tokenizer()
+    not_text = [
+        index
+        for index in range(VOCABULARY)
+        if not tokenizer.decode([index], True).strip().isalpha() or not tokenizer.decode([index]).isascii()
+    ]
     folder = shutil.copytree(llama, tmp_path / "model")
     prompt, free = chat(folder)
     messages = [{"role": "user", "content": "the cat"}]
