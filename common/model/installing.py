@@ -33,7 +33,7 @@ def install(model: Any, plan: Plan, learn_scales: bool = False) -> dict[str, Pro
             _take_over(name, layer, getattr(parent, attribute))
         elif not site.is_bare:
             parent.config._experts_implementation = INTERFACE
-        if site.kind != "embedding":  # which stays first, since a model's `device` is that of its first parameter
+        if site.kind == "expert":  # a module keeps its place, which is its turn in an nn.Sequential
             delattr(parent, attribute)
         setattr(parent, attribute, layer)
         layers[name] = layer

@@ -15,6 +15,7 @@ FAMILIES = [
     "afmoe",  # gives attention its mask by name
     "gemma3",  # a wrapper that is the only class
     "mistral3",  # a wrapper with no class for its text alone
+    "molmo2",  # a wrapper that insists, in training, on being told where the pictures are
     "qwen3_5",  # a wrapper with one
     "gemma4_text",  # later blocks read earlier blocks' keys and values
 ]
@@ -24,6 +25,12 @@ FUSED_EXPERTS = {
     "granitemoe": {},
     "gemma4_text": {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 64},
 }
+UNUSUAL = [
+    *("ergo", "qwen3_vl_moe", "ernie4_5_vl_moe"),  # matrices lie on disk transposed, or joined to others
+    "gemma3n_text",  # has projections of four columns
+    "ctrl",  # has them in an nn.Sequential
+    "kosmos-2.5",  # does not count positions from zero
+]
 TWO_STEPS = ("--quant_cfg", "INT4_W", "--group_size", 32, "--max_steps", 2, "--own_text_share", 0)
 
 
@@ -43,7 +50,7 @@ def test_it_trains_and_exports_as_trained(family, text, scored, scored_rows, tmp
     assert plain_loss(served, scored_rows) == pytest.approx(metrics(out)["final"]["loss"], rel=2e-3)
 
     towers = {name: tensor for name, tensor in tensors(model).items() if "vis" in name or "projector" in name}
-    assert bool(towers) == (family in ("gemma3", "mistral3", "qwen3_5")) == ("Passed through" in result.stdout)
+    assert bool(towers) == (family in ("gemma3", "mistral3", "molmo2", "qwen3_5")) == ("Passed through" in result.stdout)
     for written in (tensors(out), tensors(tmp_path / "export")):
         assert all(torch.equal(written[name], towers[name]) for name in towers)
 
@@ -83,11 +90,13 @@ def test_fused_experts_are_trained_and_packed_one_by_one(family, text, scored, s
     assert "transformers cannot load this family's experts" in (tmp_path / "packed" / "README.md").read_text()
 
 
-@pytest.mark.parametrize("family", ["ergo", "qwen3_vl_moe", "ernie4_5_vl_moe", "gemma3n_text"])
-def test_matrices_that_are_narrow_or_rearranged_on_disk(family, text, scored, scored_rows, tmp_path):
+@pytest.mark.parametrize("family", UNUSUAL)
+def test_an_unusual_structure_computes_what_it_did(family, text, scored, scored_rows, tmp_path):
     model_class, out = shrunk.make_model(tmp_path / "model", family), tmp_path / "out"
     stage("calibrate", tmp_path / "model", text, out, "--quant_cfg", "INT4_W", "--eval_dataset", scored)
     export(out, tmp_path / "packed")
+    original = model_class.from_pretrained(tmp_path / "model")
+    assert plain_loss(original, scored_rows) == pytest.approx(metrics(out)["original"]["loss"], rel=1e-3)
     served = model_class.from_pretrained(export(out, tmp_path / "plain", "--format", "bf16"))
     assert plain_loss(served, scored_rows) == pytest.approx(metrics(out)["final"]["loss"], rel=2e-3)
 
@@ -98,9 +107,15 @@ def test_a_model_whose_blocks_share_weights_is_refused_at_the_start(text, tmp_pa
     assert_refused(result, "one weight in several layers")
 
 
+def test_a_model_that_looks_ahead_is_refused_at_the_start(text, tmp_path):
+    shrunk.make_model(tmp_path / "model", "paligemma")
+    result = stage("calibrate", tmp_path / "model", text, tmp_path / "out", "--quant_cfg", "INT4_W", ok=False)
+    assert_refused(result, "sees later ones")
+
+
 def test_a_dry_run_says_which_formats_can_hold_the_result(llama, text, tmp_path):
     result = stage("calibrate", llama, text, tmp_path / "out", "--quant_cfg", "INT3_W", "--dry_run")
-    assert "as --format compressed-tensors, bf16." in result.stdout
+    assert "as --format compressed-tensors, mlx, bf16." in result.stdout
     assert "--format gguf cannot hold" in result.stdout
     assert "SGLang refuses" in result.stderr
 
