@@ -22,7 +22,7 @@ MODELS = {  # ours are names or sizes for --target_size; then llama.cpp's
         ("IQ3_M", "Q3_K_M", "IQ4_XS", "Q4_K_S", "Q4_K_M", "Q5_K_M"),
     ),
     "openai-community/gpt2": (
-        ("67MB", "77MB", "Q4_K_M", "Q5_K_M"),
+        ("67MB", "Q3_K_M", "Q4_K_M", "Q5_K_M"),
         ("IQ3_XXS", "IQ3_M", "Q3_K_M", "IQ4_XS", "Q4_K_M", "Q5_K_M"),
     ),
 }
@@ -82,7 +82,7 @@ def measure(model, folder, calibration, texts):
         logits = once(folder / f"{text}.logits", lambda to: score(plain, to))
         return float(re.search(r"Mean +KLD: +(\S+)", score(file, logits, "--kl-divergence"))[1])
 
-    for tool, make, names in zip(("nanoqat", "llama.cpp"), (ours, theirs), MODELS[model], strict=True):
+    for tool, make, names in zip(("llama.cpp", "nanoqat"), (theirs, ours), MODELS[model][::-1], strict=True):
         for name in (name for name in names if not (folder / f"{tool}-{name}.json").exists()):
             file = make(name)
             figures = {"model": model, "tool": tool, "name": name, "MB": file.stat().st_size / 1e6}

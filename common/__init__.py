@@ -1,5 +1,6 @@
 """What the scripts use. These names are a promise: programs that use them keep working in later releases."""
 
+import io
 import sys
 from collections.abc import Callable
 from importlib import import_module
@@ -31,6 +32,9 @@ def __getattr__(name: str) -> Any:
 
 def launch(main: Callable[[], None]) -> None:
     """Run `main` as a job: join the other ranks, stop on signals, and turn a failure into one message and an exit."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # an ASCII locale cannot show every row or path
+            stream.reconfigure(errors="backslashreplace")
     if {"-h", "--help"}.intersection(sys.argv[1:]):
         main()  # its parse_flags prints the help and exits
     import_module("._with_torch", __name__).run_on_this_rank(main)

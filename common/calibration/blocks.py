@@ -43,7 +43,8 @@ def calibrate_blocks(
     outside = together(lambda: load_outside(sweep, read))
 
     def attention_in(part: dict[str, Tensor]) -> dict[str, Spec]:
-        return {name: spec for name, spec in plan.kv.items() if how.algorithm and f"{name}.kv_scales" in part}
+        is_calibrated = how.algorithm and not how.casts_kv
+        return {name: spec for name, spec in plan.kv.items() if is_calibrated and f"{name}.kv_scales" in part}
 
     with progress_bar("calibrating", len(sweep.blocks)) as progress:
         for index, block in enumerate(sweep.blocks):

@@ -38,6 +38,7 @@ class Calibration:
     prune_algorithm: str | None = None
     prune_layers: Container[str] = ()
     dampening: float = 0.01
+    casts_kv: bool = False  # keys and values keep a scale of 1
     opening_tokens: int = 1  # those of a row in which its attention sink forms
 
     @property

@@ -45,7 +45,9 @@ def pack_rows(lengths: np.ndarray, order: np.ndarray, row_length: int | None) ->
 
 
 def shuffled(size: int, *seed: int) -> np.ndarray:
-    return np.random.RandomState(list(seed)).permutation(size)  # numpy promises never to change this generator
+    return np.random.RandomState([each % 2**32 for each in seed]).permutation(
+        size
+    )  # numpy promises never to change this generator
 
 
 class TrainingRows:

@@ -7,7 +7,7 @@ stands before and after the mark is the template's and the other turns'; the res
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
 from typing import Any
@@ -25,12 +25,18 @@ _QUESTION, _MARKED_ANSWER = {"role": "user", "content": "?"}, {"role": "assistan
 _CALL = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": {"value": _MARK}}}
 _MARKED_CALL = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 _MARKED_RESULT = {"role": "tool", "name": "f", "tool_call_id": _CALL["id"], "content": _MARK}
+_PARAMETERS = {"type": "object", "properties": {"value": {"type": "string", "description": "?"}}, "required": ["value"]}
+_TOOL = {"type": "function", "function": {"name": "f", "description": "?", "parameters": _PARAMETERS}}
+_MARKED_TOOL = {"type": "function", "function": {"name": _MARK, "description": "?", "parameters": _PARAMETERS}}
+_REASONING = ("reasoning_content", "reasoning", "thinking")  # templates differ in which they read
+_MOST_CLOSING_WORDS = 12
 _TODAY = datetime(2025, 1, 1)  # for templates that print the date, which would change the tokens overnight
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, with_tools: bool) -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, with_tools: bool, stops: Sequence[str] = (), as_released: bool = False) -> None:
+        """`stops` are the tokens at which an engine stops. Release 0.1 gave every template one form of turns."""
+        self.tokenizer, self.stops, self.as_released = tokenizer, stops, as_released
         self.is_plain = not tokenizer.chat_template
         try:
             source = PLAIN_TEMPLATE if self.is_plain else tokenizer.get_chat_template(tools=[] if with_tools else None)
@@ -43,27 +49,58 @@ class ChatTemplate:
         special = f"(?=[{initials}])(?:{'|'.join(map(re.escape, reversed(tokens)))})" if tokens else "(?!)"
         self.symbol = re.compile(f"{special}|.", re.DOTALL)
         self.end_of_turn = re.compile(rf"\s*({special})?")
-        prompt = self._render([_QUESTION], None, add_generation_prompt=True)
-        self.header = prompt[len(self._shared_start(prompt, self._render([_QUESTION], None))) :]
-        self.closing = self._around_mark([_QUESTION, _MARKED_ANSWER], None)[1]
-        self.knows_calls = False
+        self.wants_parts = self.wants_json_text = False
+        tools = [_TOOL] if with_tools and not as_released else None
+        if not as_released and not self._shows([_QUESTION, _MARKED_ANSWER], tools, 1):
+            self.wants_parts = True  # content as a list of typed parts
+            self.wants_parts = self._shows([_QUESTION, _MARKED_ANSWER], tools, 1)
+        prompt = self.render([_QUESTION], tools, add_generation_prompt=True)
+        self.header = prompt[len(self.shared_start(prompt, self.render([_QUESTION], tools))) :]
+        self.closing = self._around_mark([_QUESTION, _MARKED_ANSWER], tools)[1]
+        if not as_released and len(self.closing.split()) > _MOST_CLOSING_WORDS:
+            problem = (
+                f"the model's chat template puts an answer inside a text of its own ({self.closing.strip()!r:.80})."
+            )
+            raise UserError(f"{problem} Give the row as text or input_ids.")
+        self.knows_tools = "tools" in self.source if as_released else self._shows([_QUESTION], [_MARKED_TOOL], 1)
+        used_tool: list[Any] = [_QUESTION, _MARKED_CALL, _MARKED_RESULT]
+        self.knows_calls = self._shows(used_tool, tools, 2)
+        if not as_released and (not self.knows_calls or f"{{'value': '{_MARK}'}}" in self.render(used_tool, tools)):
+            self.wants_json_text = True  # a call's arguments
+            self.knows_calls = self.wants_json_text = self._shows(used_tool, tools, 2)
+
+    def _shows(self, messages: list[Message], tools: Any, marks: int) -> bool:
         with suppress(UserError):
-            self.knows_calls = self._render([_QUESTION, _MARKED_CALL, _MARKED_RESULT], None).count(_MARK) >= 2
+            return self.render(messages, tools).count(_MARK) >= marks
+        return False
+
+    def _in_its_form(self, message: Message) -> Message:
+        if self.wants_parts:
+            message = message | {"content": [{"type": "text", "text": message["content"]}]}
+        if self.wants_json_text and "tool_calls" in message:
+            functions = (call["function"] for call in message["tool_calls"])
+            functions = (f | {"arguments": as_json_text(f["arguments"])} for f in functions)
+            message = message | {
+                "tool_calls": [c | {"function": f} for c, f in zip(message["tool_calls"], functions, strict=True)]
+            }
+        if not self.as_released and (reasoning := reasoning_of(message)):
+            message = message | dict.fromkeys(_REASONING, reasoning)
+        return message
 
     def spell_out_tools(self, conversation: Conversation) -> Conversation:
         """Write tools, calls and results as the turns' text, where the template would drop or refuse them."""
         messages, tools = conversation
-        if tools and "tools" not in self.source:
+        if tools and not self.knows_tools:
             listed = "\n".join(["<tools>", *(json.dumps(tool, ensure_ascii=False) for tool in tools), "</tools>"])
             messages, tools = [messages[0] | {"content": f"{listed}\n{messages[0]['content']}"}, *messages[1:]], None
         return Conversation(messages if self.knows_calls else _calls_as_text(messages), tools)
 
     def text(self, conversation: Conversation) -> str:
-        return self._render(*conversation) + self._missing_end(conversation)
+        return self.render(*conversation) + self._missing_end(conversation)
 
     def prompt(self, conversation: Conversation) -> str:
         """What the model is given to write the next turn."""
-        return self._render(*self.spell_out_tools(conversation), add_generation_prompt=True)
+        return self.render(*self.spell_out_tools(conversation), add_generation_prompt=True)
 
     def answers(self, conversation: Conversation, text: str) -> Iterator[tuple[int, int]]:
         """The start and end in `text` of each turn to learn: from the generation prompt through the end of turn."""
@@ -82,12 +119,12 @@ class ChatTemplate:
             else:
                 before, after = self._around_mark([*earlier, _MARKED_ANSWER, *later], tools)
                 closing = self.closing
-            start = len(before) if text.startswith(before) else len(self._shared_start(before, text))
+            start = len(before) if text.startswith(before) else len(self.shared_start(before, text))
             # What a template puts between its generation prompt and the answer, such as <think>, the model must write.
             if self.header and (at := text.rfind(self.header, end, start)) >= 0:
                 start = at + len(self.header)
             # The turn ends with what follows it whether or not the conversation goes on; else with the next token.
-            ending = self._shared_start(closing, after).rstrip() or self.end_of_turn.match(after)[0]  # type: ignore[index]
+            ending = self.shared_start(closing, after).rstrip() or self.end_of_turn.match(after)[0]  # type: ignore[index]
             if self.tokenizer.eos_token:  # some templates always go on to open another turn
                 ending = "".join(ending.partition(self.tokenizer.eos_token)[:2])
             end = length - len(after) + len(ending) if later or length == len(text) else len(text)
@@ -98,27 +135,39 @@ class ChatTemplate:
         is_missing = not self.closing.strip() and conversation.messages[-1]["role"] == "assistant"
         return (self.tokenizer.eos_token or "") if is_missing else ""
 
-    def _shared_start(self, short: str, other: str) -> str:
+    def shared_start(self, short: str, other: str) -> str:
         """The common prefix, never ending inside a special token."""
         differing = (each for each in self.symbol.finditer(short) if not other.startswith(each[0], each.start()))
         return next((short[: symbol.start()] for symbol in differing), short)
 
     def _around_mark(self, messages: list[Message], tools: Any) -> tuple[str, str]:
-        before, mark, after = self._render(messages, tools).partition(_MARK)
+        before, mark, after = self.render(messages, tools).partition(_MARK)
         if not mark:
             raise UserError("the model's chat template drops an assistant's turn. Give the row as text or input_ids.")
         return before, after
 
-    def _render(self, messages: list[Message], tools: Any, **options: bool) -> str:
+    def render(self, messages: list[Message], tools: Any, **options: Any) -> str:
         try:
             return self.tokenizer.apply_chat_template(
-                messages, tools=tools, chat_template=self.source, tokenize=False, **options
+                list(map(self._in_its_form, messages)),
+                tools=tools,
+                chat_template=self.source,
+                tokenize=False,
+                **options,
             )
         except Exception as error:  # a template is a program, and can raise anything
             raise UserError(
                 f"the model's chat template refuses these turns ({', '.join(turn['role'] for turn in messages[:8])}): "
                 f"{str(error).rstrip('.'):.300}. Change the row to suit it, or give it as text or input_ids."
             ) from None
+
+
+def reasoning_of(message: Message) -> str:
+    return next((message[key] for key in _REASONING if isinstance(message.get(key), str)), "")
+
+
+def as_json_text(arguments: Any) -> str:
+    return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
 
 
 def _calls_as_text(messages: list[Message]) -> list[Message]:

@@ -9,25 +9,30 @@ import lzma
 import re
 import zipfile
 from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
 from ..system.errors import UserError
 from ..system.textfiles import detect_encoding
-from .rows import Columns, LeftOut, Passage, match_columns, unknown_columns
+from .rows import Columns, LeftOut, Passage, Remark, match_columns, unknown_columns
 
 MAX_ROW_CHARACTERS = 32_000_000
 _PASSAGE, _CONTEXT = 1 << 14, 1 << 9  # characters of a running text tokenized at once, and seen on each side of them
+_BYTES_TO_DETECT = 256 << 20  # these are held in memory. A later byte that does not fit is refused with its line
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zip")
 _TOO_LONG = f"a row is longer than {MAX_ROW_CHARACTERS:,} characters. Split it, or save the file as JSON Lines."
 
-Records = Iterator[tuple[str, Any]]  # a place, and a dict, Passage or LeftOut
+Records = Iterator[tuple[str, Any]]  # a place, and a dict, Passage, LeftOut or Remark
 
 
 def kind_of(name: str) -> str:
     path = Path(name.lower())
     return Path(path.stem).suffix if path.suffix in _COMPRESSED else path.suffix
+
+
+def broken(place: str, problem: str) -> LeftOut:
+    return LeftOut(f"{place}: {problem}", is_broken=True)
 
 
 def numbered(name: str, rows: Any) -> Records:
@@ -54,28 +59,49 @@ def _open(name: str) -> Any:
     return open(name, "rb")
 
 
-def _first_blocks(file: IO[bytes]) -> Iterator[bytes]:
-    """Enough of a file to tell its encoding, ending on a whole character."""
-    yield from islice(iter(lambda: file.read(1 << 20), b""), 256)
-    yield file.readline(MAX_ROW_CHARACTERS)
+def _without_fillers(value: Any) -> Any:
+    """Arrow gives every object in a column the keys of all, with nulls. Other formats of the same rows have none."""
+    if isinstance(value, dict):
+        return {key: _without_fillers(each) for key, each in value.items() if each is not None}
+    is_nested = isinstance(value, list) and value and isinstance(value[0], dict | list)
+    return list(map(_without_fillers, value)) if is_nested else value
 
 
-def read_file(name: str, columns: Columns, encoding: str | None) -> Records:
+def columnar(name: str, rows: Any, as_released: bool) -> Records:
+    """pandas writes an empty cell as NaN, which alone differs from itself."""
+    tidy = ({key: _without_fillers(cell) if cell == cell else None for key, cell in row.items()} for row in rows)
+    return numbered(name, rows if as_released else tidy)
+
+
+def _bytes_to_detect(file: IO[bytes]) -> bytes:
+    content = io.BytesIO()
+    while content.tell() < _BYTES_TO_DETECT and content.write(file.read(1 << 20)):
+        pass
+    content.write(file.readline(_PASSAGE))  # so as to end on a whole character
+    return content.getvalue()
+
+
+def read_file(name: str, columns: Columns, encoding: str | None, as_released: bool = False) -> Records:
     with _open(name) as file:
         kind = kind_of(file.name if isinstance(file, zipfile.ZipExtFile) else name)
         if kind == ".parquet":
             import pyarrow.parquet
 
             batches = pyarrow.parquet.ParquetFile(file, pre_buffer=False).iter_batches(batch_size=256)
-            yield from numbered(name, chain.from_iterable(batch.to_pylist() for batch in batches))
+            yield from columnar(name, chain.from_iterable(batch.to_pylist() for batch in batches), as_released)
             return
         if kind == ".arrow":
             import datasets
 
-            yield from numbered(name, datasets.Dataset.from_file(name))
+            yield from columnar(name, datasets.Dataset.from_file(name), as_released)
             return
-        fix = "Save it as UTF-8, or name its encoding, as in --encoding cp1251."
-        encoding = encoding or detect_encoding(_first_blocks(file), name, fix)
+        if not encoding:
+            fix = "If that is wrong, name its encoding, as in --encoding cp1251."
+            encoding, remark = detect_encoding(_bytes_to_detect(file), name, fix)
+            if remark and as_released:
+                encoding = "cp1252"  # the only code page that release 0.1 read
+            elif remark:
+                yield name, Remark(remark)
     # A byte that does not decode is kept as a surrogate, and refused where its row is known.
     with io.TextIOWrapper(_open(name), encoding, errors="surrogateescape") as text:
         head = text.read(_PASSAGE).removeprefix("\ufeff")
@@ -127,13 +153,21 @@ def _read_json(name: str, buffer: str, file: IO[str], columns: Columns) -> Recor
                 return
             near = buffer[max(at, error.pos - 30) : error.pos + 10]
             problem = f"{error.msg.removesuffix(' at')}, near {near!r}" if size else "the file ends inside a list"
-            raise UserError(f"{place}: not valid JSON ({problem}). Correct or remove this row.") from None
+            row, end = broken(place, f"not valid JSON ({problem}). Correct or remove this row."), -1
+            in_list &= bool(size)
         except (RecursionError, ValueError):
-            raise UserError(f"{place}: a value is nested too deep, or has too many digits. Remove this row.") from None
+            row, end = broken(place, "a value is nested too deep, or has too many digits. Remove this row."), -1
+        if end < 0:  # a reader that goes on does so with the next line
+            yield place, row
+            buffer += "" if "\n" in buffer[at:] else file.readline()
+            buffer, at, line = buffer[at:].partition("\n")[2], 0, line + 1
+            continue
         if isinstance(row, str | list):
             row = {"text" if isinstance(row, str) else "messages": row}
         elif not isinstance(row, dict):
-            raise UserError(f'{place}: a row must be an object such as {{"text": "..."}}, not {row!r:.60}.')
+            yield place, broken(place, f'a row must be an object such as {{"text": "..."}}, not {row!r:.60}.')
+            line, at = line + buffer.count("\n", at, end), end
+            continue
         tables = [value for value in row.values() if isinstance(value, list) and value and isinstance(value[0], dict)]
         if len(tables) == 1 and not _is_header(row, columns, place) and _is_header(tables[0][0], columns, place):
             yield from numbered(name, tables[0])  # as in {"version": 1, "data": [...]}
@@ -190,7 +224,8 @@ def _read_table(name: str, head: str, file: IO[str], columns: Columns) -> Record
                 raise UserError(f"{place}: {_TOO_LONG}") from None
             if delimiter not in "\t\x1f" or len(row_lines) != 1:
                 fix = 'Put a cell that holds quotes in quotes, and double those inside it: "a ""b"" c".'
-                raise UserError(f"{place}: a quote is not closed where its cell ends. {fix}") from None
+                yield place, broken(place, f"a quote is not closed where its cell ends. {fix}")
+                continue
             cells = row_lines[0].rstrip("\n").split(delimiter)  # much TSV knows no quoting, so the quotes are text
         if cells is None:
             return
@@ -198,5 +233,6 @@ def _read_table(name: str, head: str, file: IO[str], columns: Columns) -> Record
             continue
         if len(cells) < needed or "".join(cells[len(header) :]).strip():
             fix = f"Give it one for each column, and put quotes around any that holds {delimiter!r} or a line end."
-            raise UserError(f"{place}: the row has {len(cells)} cells and the header {len(header)}. {fix}")
+            yield place, broken(place, f"the row has {len(cells)} cells and the header {len(header)}. {fix}")
+            continue
         yield place, LeftOut("as a repeated header") if cells == header else dict(zip(header, cells, strict=False))

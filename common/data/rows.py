@@ -17,6 +17,9 @@ FIELDS = {
     "input_ids": ("input_ids",),
     "labels": ("labels",),
     "attention_mask": ("attention_mask",),
+    "completion_mask": ("completion_mask",),
+    "assistant_masks": ("assistant_masks", "assistant_mask"),
+    "loss_mask": ("loss_mask", "loss_masks", "label_mask"),
     "messages": ("messages", "conversations", "conversation"),
     "prompt": ("prompt", "question", "instruction", "query", "problem", "input"),
     "completion": ("completion", "response", "output", "solution", "answer"),
@@ -26,13 +29,16 @@ FIELDS = {
     "tools": ("tools",),
     "text": ("text",),
 }
+_MASKS = ("completion_mask", "assistant_masks", "loss_mask")  # a token is learned where all are 1
 # The fields that a row needs, and those it may have. Best first: Alpaca also has a `text`, and many chats a `prompt`.
 FORMS: dict[tuple[str, ...], tuple[str, ...]] = {
-    ("input_ids",): ("labels", "attention_mask"),
+    ("input_ids",): ("labels", "attention_mask", *_MASKS),
     ("messages",): ("system", "tools"),
     ("prompt", "completion"): ("context", "history", "system", "tools"),
     ("text",): (),
 }
+_TURN_MARKS = ("weight", "loss", "loss_scale", "train", "training", "masked")
+_VERDICTS = ("label", "kto_tag")  # of KTO's rows
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant", "observation": "tool"}
 _ROLES |= {role: role for role in ("system", "developer", "user", "assistant", "tool", "function", "ipython")}
 
@@ -55,6 +61,13 @@ class Passage(NamedTuple):
 
 class LeftOut(NamedTuple):
     reason: str
+    is_broken: bool = False  # that stops a run, unless it comes up in a stream. The reason then names its place
+
+
+class Remark(NamedTuple):
+    """About a source, among its rows."""
+
+    text: str
 
 
 _EMPTY = LeftOut("for being empty")
@@ -103,8 +116,13 @@ def unknown_columns(names: tuple[str, ...]) -> UserError:
     )
 
 
-def parse_row(record: dict[str, Any], columns: Columns, vocab_size: int) -> tuple[Any, tuple[str, ...]]:
-    """A str, Conversation, Document or LeftOut, and the columns that it was made from."""
+def parse_row(
+    record: dict[str, Any], columns: Columns, vocab_size: int, as_released: bool = False
+) -> tuple[Any, tuple[str, ...]]:
+    """A str, Conversation, Document or LeftOut, and the columns that it was made from.
+
+    Release 0.1 knew none of the other tools' marks of what not to learn.
+    """
     # An empty cell is no column, since tables that mix forms have every column in every row; unless it was asked for.
     filled = [name for name, value in record.items() if value not in (None, "")]
     named = [name for name in record if name not in filled and any(folded(name) == each for _, each in columns)]
@@ -114,12 +132,15 @@ def parse_row(record: dict[str, Any], columns: Columns, vocab_size: int) -> tupl
     if not form or any(found[field] in named for field in form):
         return _EMPTY, ()
     fields = [field for field in (*form, *FORMS[form]) if found.get(field) in filled]
+    fields = [field for field in fields if not (as_released and field in _MASKS)]
     values, source = {field: record[found[field]] for field in fields}, tuple(found[field] for field in fields)
     if form == ("input_ids",):
         return _tokens(values, vocab_size), source
     if form == ("text",):
         text = _text(values["text"], found["text"])
         return text if text.strip() else _EMPTY, source
+    if not as_released and any(folded(value) == "false" for name, value in record.items() if folded(name) in _VERDICTS):
+        return LeftOut("as an answer that is labelled false"), source
     if form == ("messages",):
         turns = _list(values["messages"], found["messages"])
     else:
@@ -130,10 +151,14 @@ def parse_row(record: dict[str, Any], columns: Columns, vocab_size: int) -> tupl
         prompt = values["prompt"]
         if context := _text(values.get("context", ""), found.get("context", "")).strip():
             prompt = f"{_text(prompt, found['prompt'])}\n\n{context}"
-        turns += _turns(prompt, "user") + _turns(values["completion"], "assistant")
+        if as_released:
+            turns += _turns(prompt, "user") + _turns(values["completion"], "assistant")
+        else:  # as in TRL, the answers within a prompt are not learned
+            turns += [turn | {"weight": 0} for turn in _turns(_chat_in_a_cell(prompt), "user")]
+            turns += _turns(_chat_in_a_cell(values["completion"]), "assistant")
     if len(turns) > MAX_TURNS:
         raise UserError(f"the conversation has {len(turns):,} turns, and the limit is {MAX_TURNS:,}. Split it.")
-    messages = [_message(turn) for turn in turns]
+    messages = [_message(turn) if as_released else _with_its_marks(_message(turn)) for turn in turns]
     system = _message({"role": "system", "content": values.get("system")})
     if system not in messages[:1]:
         messages.insert(0, system)
@@ -146,6 +171,34 @@ def parse_row(record: dict[str, Any], columns: Columns, vocab_size: int) -> tupl
 def is_learned(message: Message) -> bool:
     has_answer = bool(message["content"].strip() or message.get("tool_calls"))
     return message["role"] == "assistant" and has_answer and message.get("weight") != 0
+
+
+def _with_its_marks(message: Message) -> Message:
+    """Other tools' ways to say that a turn is not learned, as "weight": 0."""
+    marks = {key: message.pop(key) for key in _TURN_MARKS if key in message}
+    if message["role"] != "assistant":
+        return message
+    if partial := [key for key in ("train_detail", "train_details") if key in message]:
+        raise UserError(
+            f"a turn has {partial[0]}, and a turn is learned whole or not at all. Give input_ids and labels."
+        )
+    for key, value in marks.items():
+        if not (_is_false(value) or folded(value) in ("1", "1.0", "true")):
+            raise UserError(
+                f"a turn has {key}={value!r:.60}, and turns are not weighted. Give 0 or 1, or true or false."
+            )
+    is_learned = all(_is_false(value) == (key == "masked") for key, value in marks.items())
+    return message if is_learned else message | {"weight": 0}
+
+
+def _is_false(value: Any) -> bool:
+    return folded(value) in ("0", "0.0", "false")
+
+
+def _chat_in_a_cell(value: Any) -> Any:
+    turns = _decoded(value) if isinstance(value, str) and value.startswith("[") else None
+    is_chat = isinstance(turns, list) and all(isinstance(t, dict) and t.keys() >= {"role", "content"} for t in turns)
+    return turns if turns and is_chat else value
 
 
 def _turns(value: Any, role: str) -> list[Any]:
@@ -206,8 +259,10 @@ def _list(value: Any, name: str) -> list[Any]:
 def _tokens(values: dict[str, Any], vocab_size: int) -> Document:
     ids = _list(values["input_ids"], "input_ids")
     arrays = []
-    for name, default in (("input_ids", ids), ("labels", ids), ("attention_mask", [1] * len(ids))):
-        numbers = _list(values.get(name, default), name)
+    for name in ("input_ids", "labels", "attention_mask", *(mask for mask in _MASKS if mask in values)):
+        numbers = _list(values.get(name, ids if name == "labels" else [1] * len(ids)), name)
+        if name not in ("input_ids", "labels"):
+            numbers = [int(number) if number in (0, 1) else number for number in numbers]  # true and 1.0 will do
         if len(numbers) != len(ids):
             raise UserError(f"there are {len(ids)} input_ids but {len(numbers)} {name}. Give one for each token.")
         if not set(map(type, numbers)) <= {int}:
@@ -221,7 +276,8 @@ def _tokens(values: dict[str, Any], vocab_size: int) -> Document:
             )
         arrays.append(np.array(numbers, dtype=np.int64))
     real = arrays[2] != 0
-    return Document(arrays[0][real], arrays[1][real])
+    labels = np.where(np.all(arrays[2:], axis=0), arrays[1], IGNORED)
+    return Document(arrays[0][real], labels[real])
 
 
 def added_prefix(tokenizer: Any) -> list[int]:

@@ -1,6 +1,5 @@
 """From sources to documents: which rows train, which are held out, how sources mix, and a summary of it."""
 
-import codecs
 import hashlib
 import random
 from bisect import bisect_right
@@ -46,6 +45,7 @@ class DataSettings:
     cache_dir: str | None = None
     do_train: bool = True
     do_eval: bool = True
+    reads_as_released: bool = False  # for a run that release 0.1 began
 
 
 class _Part(NamedTuple):
@@ -96,10 +96,21 @@ class Data:
         return self.train if len(self.train) else self.eval
 
 
-def prepare_data(how: DataSettings, tokenizer: Any, vocab_size: int) -> Data:
+def prepare_data(how: DataSettings, tokenizer: Any, vocab_size: int, stop_tokens: Sequence[int] = ()) -> Data:
     """Every rank calls this, and gets the same data."""
     _check(how)
-    encoder = cache(partial(Encoder, tokenizer, vocab_size, how.model_max_length, parse_columns(how.columns)))
+    stops = tuple(tokenizer.convert_ids_to_tokens(list(stop_tokens)))
+    encoder = cache(
+        partial(
+            Encoder,
+            tokenizer,
+            vocab_size,
+            how.model_max_length,
+            parse_columns(how.columns),
+            stops,
+            how.reads_as_released,
+        )
+    )
     train_sources, eval_sources = on_main(lambda: _find_sources(how))
     select = cache(lambda: _select(how, encoder(tuple(how.keep_columns)), encoder(()), train_sources, eval_sources))
     on_main(lambda: select().fingerprint)
@@ -121,7 +132,7 @@ def _check(how: DataSettings) -> None:
     if weights and (len(weights) != len(how.dataset) or not all(0 < weight < np.inf for weight in weights)):
         raise UserError(f"--dataset_weights {weights}: give a positive number for each of --dataset {how.dataset}.")
     try:
-        codecs.lookup(how.encoding or "utf-8")
+        b"a".decode(how.encoding or "utf-8", "ignore")
     except LookupError:
         raise UserError(f"--encoding {how.encoding} is unknown. Examples are utf-8, cp1251 and shift_jis.") from None
 
@@ -131,7 +142,10 @@ def _find_sources(how: DataSettings) -> tuple[list[Source], list[Source]]:
     groups = []
     for flag, names in (("dataset_split", how.dataset), ("eval_split", eval_names)):
         split, for_eval = getattr(how, flag), flag == "eval_split"
-        sources = [find_source(name, how.dataset_config, split, for_eval, how.cache_dir) for name in names]
+        sources = [
+            find_source(name, how.dataset_config, split, for_eval, how.cache_dir, how.reads_as_released)
+            for name in names
+        ]
         sources = [source._replace(given=name) for source, name in zip(sources, names, strict=True)]
         if split and names and not any(source.splits for source in sources):
             raise UserError(f"--{flag} {split}: {names[0]} has no splits, as folders and hub data do. Drop the flag.")
@@ -142,7 +156,9 @@ def _find_sources(how: DataSettings) -> tuple[list[Source], list[Source]]:
 
 
 def _rows(how: DataSettings, encoder: Encoder, source: Source, lazily: bool, skip: int = 0) -> Iterator[TokenRow]:
-    return encoder.rows(read_source(source, encoder.columns, how.encoding, how.cache_dir, lazily), skip)
+    return encoder.rows(
+        read_source(source, encoder.columns, how.encoding, how.cache_dir, lazily, how.reads_as_released), skip
+    )
 
 
 def _load(how: DataSettings, encoder: Encoder, source: Source, limit: int) -> _Part:
@@ -297,6 +313,8 @@ def _interleave(
             row = next(readers[turn(position)])
             if row and isinstance(row.document, Document):
                 yield position + 1, row
+            elif row and isinstance(row.document, LeftOut) and row.document.is_broken:
+                warn(f"{row.document.reason} It is left out, so that the run can go on.")
             elif row and isinstance(row.document, LeftOut) and row.document.reason not in reported:
                 reported.add(row.document.reason)
                 warn(f"{row.place} is left out {row.document.reason}, as are any later rows like it")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..system.errors import Interrupted, UserError, did_you_mean, first_line
-from .files import Records, kind_of, numbered, read_file
+from .files import Records, columnar, kind_of, read_file
 from .rows import Columns
 
 _KINDS = (".jsonl", ".ndjson", ".json", ".parquet", ".arrow", ".csv", ".tsv", ".txt", ".text", ".md")
@@ -33,7 +33,9 @@ def cache_folder(cache_dir: str | None) -> Path:
     return Path(cache_dir or home).expanduser() / "nanoqat"
 
 
-def find_source(name: str, config: str | None, split: str | None, for_eval: bool, cache_dir: str | None) -> Source:
+def find_source(
+    name: str, config: str | None, split: str | None, for_eval: bool, cache_dir: str | None, as_released: bool = False
+) -> Source:
     splits = (split,) if split else ("validation", "test", "*") if for_eval else ("train", "*")
     path, note = Path(os.path.expanduser(name)), ""
     if path.is_dir():
@@ -45,7 +47,10 @@ def find_source(name: str, config: str | None, split: str | None, for_eval: bool
         if card.exists() and b"\nconfigs:" in card.read_bytes():
             return Source(str(path), "repository", *_stamp(everything), config, splits)
         names = [str(file.relative_to(path)) for file in everything if not _NOT_DATA.fullmatch(file.name)]
-        files = [path / file for file in _of_split([file for file in names if kind_of(file) in _KINDS], splits, name)]
+        data = [file for file in names if kind_of(file) in _KINDS]
+        if not (as_released or split):
+            data = _without_other_splits(data, for_eval, name)
+        files = [path / file for file in _of_split(data, splits, name)]
         if not files:
             raise UserError(f"The folder {name} holds no data files ({', '.join(_KINDS)}). Check the path.")
         note = f"{len(files)} of its {len(names)} files, from {files[0].name} on" if len(files) < len(names) else ""
@@ -68,6 +73,20 @@ def _stamp(files: list[Path]) -> tuple[tuple[str, ...], str, str]:
     stats = {file.resolve(): file.stat() for file in files}
     stamp = repr([(str(file), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for file, stat in stats.items()])
     return tuple(map(str, files)), f"{sum(stat.st_size for stat in stats.values())} bytes", stamp
+
+
+def _without_other_splits(names: list[str], for_eval: bool, folder: str) -> list[str]:
+    """A file belongs to the split that its path names last, as in train_test_split/test.jsonl."""
+
+    def is_for_eval(name: str) -> bool | None:
+        words = re.findall(f"(?<![a-z])({'|'.join(_SPLIT_WORDS.values())})(?![a-z])", name.lower())
+        return not words[-1].startswith("train") if words else None
+
+    fitting = [name for name in names if is_for_eval(name) in (for_eval, None)]
+    if names and not (fitting or for_eval):
+        problem = f"Every data file in {folder} is named for validation or testing, such as {names[0]}."
+        raise UserError(f"{problem} To train on them all the same, name the files, or give --dataset_split.")
+    return fitting or names
 
 
 def _of_split(names: list[str], splits: tuple[str, ...], folder: str) -> list[str]:
@@ -102,15 +121,22 @@ def _hub_revision(name: str, cache_dir: str | None, nearby: str) -> str:
         ) from None
 
 
-def read_source(source: Source, columns: Columns, encoding: str | None, cache_dir: str | None, lazily: bool) -> Records:
+def read_source(
+    source: Source,
+    columns: Columns,
+    encoding: str | None,
+    cache_dir: str | None,
+    lazily: bool,
+    as_released: bool = False,
+) -> Records:
     """`lazily` reads from the hub as rows are needed, instead of downloading all first."""
     name = source.name
     try:
         if source.kind != "files":
-            yield from numbered(name, _load_dataset(source, cache_dir, lazily).with_format(None))
+            yield from columnar(name, _load_dataset(source, cache_dir, lazily).with_format(None), as_released)
             return
         for name in source.files:
-            yield from read_file(name, columns, encoding)
+            yield from read_file(name, columns, encoding, as_released)
     except (UserError, Interrupted):
         raise
     except Exception as error:  # decompressors, Arrow and datasets have errors of their own for damaged input

@@ -23,10 +23,11 @@ from ..system.errors import UserError
 from ..system.files import sync
 from ..system.ranks import progress_bar, stop_alone_if_requested
 from .chat import ChatTemplate
-from .files import Records
-from .rows import Columns, Conversation, LeftOut, Passage, added_prefix, kept_columns, parse_row
+from .files import Records, broken
+from .rows import Columns, Conversation, LeftOut, Passage, Remark, added_prefix, kept_columns, parse_row
+from .served_turns import as_served
 
-_VERSION = 1  # raise this when the same row would give other tokens or labels
+_VERSION = 2  # raise this when the same row would give other tokens or labels
 _BATCH_ROWS, _BATCH_CHARACTERS = 512, 1 << 20  # what the tokenizer's threads share at a time
 _CHARACTERS_PER_TOKEN = 64  # far above any text's mean, so the rest of a long row need not be tokenized to be cut off
 _INDEX = np.dtype([(name, "<i8") for name in ("start", "length", "labelled", "truncated", "number", "digest")])
@@ -38,7 +39,7 @@ class TokenRow(NamedTuple):
     document: Document | LeftOut
     truncated: bool = False
     origin: tuple[str, ...] = ()  # the columns that it was made from
-    notice: str = ""
+    notices: tuple[str, ...] = ()
 
 
 class _Pending(NamedTuple):
@@ -46,26 +47,37 @@ class _Pending(NamedTuple):
     content: Any  # a str, Passage, Conversation, Document or LeftOut
     text: str = ""
     origin: tuple[str, ...] = ()
-    notice: str = ""
+    notices: tuple[str, ...] = ()
+    answers: list[tuple[int, int]] | None = None  # of a conversation, as places in its text
     record: Any = None
 
 
 class Encoder:
     """Turns records into rows of tokens and labels."""
 
-    def __init__(self, tokenizer: Any, vocab_size: int, max_length: int, columns: Columns, keep: tuple) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        vocab_size: int,
+        max_length: int,
+        columns: Columns,
+        stops: tuple,
+        as_released: bool,
+        keep: tuple,
+    ) -> None:
         self.tokenizer, self.vocab_size, self.max_length, self.columns = tokenizer, vocab_size, max_length, columns
-        self.keep = keep
+        self.stops, self.as_released, self.keep = stops, as_released, keep
         self.templates: dict[bool, ChatTemplate] = {}
         self.leading = added_prefix(tokenizer)
         rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
         special = self.leading, tokenizer.bos_token, tokenizer.eos_token, tokenizer.split_special_tokens
-        settings = tokenizer.chat_template, vocab_size, max_length, columns, *keep
+        settings = tokenizer.chat_template, vocab_size, max_length, columns, stops, as_released, *keep
         self.identity = digest(_VERSION, rules, special, *settings)
 
     def rows(self, records: Records, skip: int = 0) -> Iterator[TokenRow]:
         """Every row, in order. The first `skip` may come back empty, which saves tokenizing them."""
-        number = 0
+        number, remarks = 0, list[str]()
+        records = _taking_remarks(records, remarks)
         for place, record in records:
             if number >= skip or isinstance(record, Passage):  # only its tokens tell how many rows a text has
                 records = chain([(place, record)], records)
@@ -83,18 +95,23 @@ class Encoder:
                 pieces = [self.leading + running[at : at + size] for at in range(0, taken, size)]
                 documents, running = [Document(np.array(piece), np.array(piece)) for piece in pieces], running[taken:]
             else:
-                documents = [_at(pending.place, self._document, pending, ids, tokens_before)]
+                documents = [self._document(pending, ids, tokens_before)]
             for document in documents:
-                yield self._finish(number, pending, document)
+                try:
+                    row = self._finish(number, pending, document)
+                except UserError as error:
+                    row = TokenRow(number, pending.place, broken(pending.place, str(error)))
+                yield row._replace(notices=(*row.notices, *remarks))
                 number += 1
 
     def _tokenized(self, records: Records) -> Iterator[tuple[_Pending, list[int], Callable[[int], int]]]:
         batch, characters = [], 0
         try:
             for place, record in records:
-                pending = _at(place, self._prepare, place, record)._replace(record=record)
-                if not pending.text.isascii():
-                    _refuse_undecodable(pending)
+                try:
+                    pending = _if_decodable(self._prepare(place, record)._replace(record=record))
+                except UserError as error:
+                    pending = _Pending(place, broken(place, str(error)))
                 batch.append(pending)
                 characters += len(pending.content.ids if isinstance(pending.content, Document) else pending.text)
                 if len(batch) >= _BATCH_ROWS or characters >= _BATCH_CHARACTERS:
@@ -130,20 +147,16 @@ class Encoder:
             return _Pending(place, record)
         if isinstance(record, Passage):
             return _Pending(place, record, "".join(record))
-        content, origin = parse_row(record, self.columns, self.vocab_size)
+        content, origin = parse_row(record, self.columns, self.vocab_size, self.as_released)
         if not isinstance(content, Conversation):
             return _Pending(place, content, content if isinstance(content, str) else "", origin)
-        template = self._template(content)
-        spelled = template.spell_out_tools(content)
-        notice = "the chat template has no place for tools, so they are written as text" if spelled != content else ""
-        if template.is_plain:
-            notice = "the model has no chat template, so turns are written as 'User: ...' and 'Assistant: ...'"
-        return _Pending(place, spelled, template.text(spelled), origin, notice)
+        written = as_served(self._template(content), content, self.max_length)
+        return _Pending(place, content, written.text, origin, written.notices, written.answers)
 
     def _template(self, conversation: Conversation) -> ChatTemplate:
         with_tools = bool(conversation.tools)
         if with_tools not in self.templates:
-            self.templates[with_tools] = ChatTemplate(self.tokenizer, with_tools)
+            self.templates[with_tools] = ChatTemplate(self.tokenizer, with_tools, self.stops, self.as_released)
         return self.templates[with_tools]
 
     def _document(self, pending: _Pending, ids: list[int], tokens_before: Callable[[int], int]) -> Any:
@@ -157,7 +170,7 @@ class Encoder:
             ids = leading + ids + ([] if is_closed else [end])
             return Document(np.array(ids), np.array(ids))
         template, labels = self._template(content), [IGNORED] * len(ids)
-        for start, end in template.answers(content, pending.text):
+        for start, end in pending.answers or ():
             first, last = tokens_before(start), max(tokens_before(end), tokens_before(end - 1) + 1)
             if first >= min(len(ids), self.max_length):
                 break
@@ -176,28 +189,30 @@ class Encoder:
             return TokenRow(number, pending.place, LeftOut(reason))
         if ids.max() >= self.vocab_size:
             raise UserError(
-                f"{pending.place}: the tokenizer gives the id {ids.max()}, outside the model's vocabulary (0 to "
+                f"the tokenizer gives the id {ids.max()}, outside the model's vocabulary (0 to "
                 f"{self.vocab_size - 1}). Resize the model's embeddings, or use the tokenizer that belongs to it."
             )
-        kept = _at(pending.place, kept_columns, pending.record, self.keep) if self.keep else {}
-        return TokenRow(number, pending.place, Document(ids, labels, kept), truncated, pending.origin, pending.notice)
+        kept = kept_columns(pending.record, self.keep) if self.keep else {}
+        return TokenRow(number, pending.place, Document(ids, labels, kept), truncated, pending.origin, pending.notices)
 
 
-def _refuse_undecodable(pending: _Pending) -> None:
-    if found := re.search("[\ud800-\udfff]", pending.text):
-        near = pending.text[max(found.start() - 30, 0) : found.end() + 10]
-        place = pending.place
-        if isinstance(pending.content, Passage):
-            name, _, line = place.rpartition(" ")
-            place = f"{name} {int(line) + pending.text.count(chr(10), len(pending.content.before), found.start())}"
-        raise UserError(f"{place}: a broken character in {near!r}. Correct it, or name the file's --encoding.")
+def _taking_remarks(records: Records, remarks: list[str]) -> Records:
+    for place, record in records:
+        if isinstance(record, Remark):
+            remarks.append(record.text)
+        else:
+            yield place, record
 
 
-def _at(place: str, work: Callable[..., Any], *arguments: Any) -> Any:
-    try:
-        return work(*arguments)
-    except UserError as error:
-        raise UserError(f"{place}: {error}") from None
+def _if_decodable(pending: _Pending) -> _Pending:
+    if pending.text.isascii() or not (found := re.search("[\ud800-\udfff]", pending.text)):
+        return pending
+    near = pending.text[max(found.start() - 30, 0) : found.end() + 10]
+    place = pending.place
+    if isinstance(pending.content, Passage):
+        name, _, line = place.rpartition(" ")
+        place = f"{name} {int(line) + pending.text.count(chr(10), len(pending.content.before), found.start())}"
+    return _Pending(place, broken(place, f"a broken character in {near!r}. Correct it, or name the file's --encoding."))
 
 
 def digest(*values: Any) -> str:
@@ -257,11 +272,13 @@ def _wait_for(lock: filelock.BaseFileLock) -> bool:
 
 
 def _write(file: IO[bytes], index: IO[bytes], kept: IO[bytes], rows: Iterator[TokenRow], limit: int) -> None:
-    tokens, written, columns, notices = 0, 0, {}, set()
+    tokens, written, columns, notices = 0, 0, {}, set[str]()
     left_out: dict[str, list[Any]] = {}  # for each reason, the count and the first place
     with progress_bar("Tokenizing rows", limit) as bar:
         for row in rows:
             stop_alone_if_requested()
+            if isinstance(row.document, LeftOut) and row.document.is_broken:
+                raise UserError(row.document.reason)
             if isinstance(row.document, LeftOut):
                 left_out.setdefault(row.document.reason, [0, row.place])[0] += 1
                 continue
@@ -273,13 +290,13 @@ def _write(file: IO[bytes], index: IO[bytes], kept: IO[bytes], rows: Iterator[To
             index.write(np.array(entry, "<i8").tobytes())
             tokens, written = tokens + len(ids), written + 1
             columns.update(dict.fromkeys(row.origin))
-            notices.add(row.notice)
+            notices.update(row.notices)
             bar.update()
             if written == limit:
                 break
     for spilled in (index, kept):
         spilled.seek(0)
         shutil.copyfileobj(spilled, file)
-    report = {"tokens": tokens, "left_out": left_out, "columns": [*columns], "notices": sorted(notices - {""})}
+    report = {"tokens": tokens, "left_out": left_out, "columns": [*columns], "notices": sorted(notices)}
     text = json.dumps(report | {"kept_bytes": kept.tell()}).encode()
     file.write(text + len(text).to_bytes(8, "little"))

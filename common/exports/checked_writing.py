@@ -1,6 +1,5 @@
 """Write an export one tensor at a time, with codes as bytes, and read it all back."""
 
-import json
 import math
 import zlib
 from collections.abc import Callable
@@ -15,7 +14,7 @@ from ..quant.formats import Spec, stored_bytes
 from ..quant.quantizers import pack, to_fields
 from ..storage.tensor_files import TensorFiles, TensorWriter
 from ..system.errors import UserError
-from ..system.files import write_json
+from ..system.files import read_json, write_json
 from ..system.ranks import progress_bar, stop_alone_if_requested
 from .coded_model import CodedMatrix, CodedModel, Items
 
@@ -89,7 +88,7 @@ def write_checked(
 
 def add_quantization_config(folder: Path, value: dict[str, Any]) -> None:
     path = folder / "config.json"
-    write_json(path, json.loads(path.read_text()) | {"quantization_config": value})
+    write_json(path, read_json(path) | {"quantization_config": value})
 
 
 def float_codes(coded: CodedMatrix, spec: Spec) -> Tensor:

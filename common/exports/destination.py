@@ -14,33 +14,32 @@ from transformers.utils import cached_file
 
 from ..schemes import engines
 from ..system.errors import UserError
-from ..system.files import check_output_dir, lock, read_json, remove, sync, unlock, write_json
+from ..system.files import check_output_dir, lock, sync, unlock, write_json
+from ..system.ownership import OF_AN_EXPORT, copied_files, record_in, refuse_foreign_files, remove_own
 from .coded_model import CodedModel
 
 RECORD = "export.json"  # marks the folder as an export's
-ENTRY_POINTS = ("config.json", "model.gguf")  # loaders start from these, so they leave first and arrive last
-# Whatever of an earlier model could be loaded along with this one. --overwrite_output_dir leaves other files alone.
-STALE = (
-    *("nanoqat.json", "run.json", "model*.safetensors*", "hf_quant_config.json", "generation_config.json"),
-    *("adapter_model*", "adapter_config.json", "tokenizer.*", "tokenizer_config.json", "special_tokens_map.json"),
-    *("added_tokens.json", "chat_template.*", "additional_chat_templates"),
-)
+ENTRY_POINTS = ("config.json", "model.gguf")  # loaders start from these, so they arrive last
 SHOWN_FLAGS = ("quant_cfg", "sparsity", "dataset", "own_text_share", "eval_dataset", "teacher_model")
 ROWS = {"original": "original model", "start": "compressed, before training", "final": "final"}
 
 
 def origin(flags: Any, format_name: str) -> dict[str, str]:
-    return {"model_name_or_path": str(Path(flags.model_name_or_path).resolve()), "format": format_name}
+    path = Path(flags.model_name_or_path)
+    return {"model_name_or_path": str(path.resolve() if path.exists() else path), "format": format_name}
 
 
 def check_destination(flags: Any, format_name: str) -> None:
     """The same export may be repeated. Replacing anything else takes --overwrite_output_dir."""
     folder = Path(flags.output_dir)
-    earlier = read_json(folder / RECORD) if (folder / RECORD).is_file() else None
+    earlier = record_in(folder, RECORD)
     inputs = flags.model_name_or_path, flags.original_model
     check_output_dir(flags.output_dir, inputs, flags.overwrite_output_dir or bool(earlier))
-    held = "a stage" if (folder / "run.json").exists() else None
-    if earlier and earlier != origin(flags, format_name) and any((folder / name).exists() for name in ENTRY_POINTS):
+    refuse_foreign_files(folder, OF_AN_EXPORT)
+    held, now = "a stage" if record_in(folder, "run.json") else None, origin(flags, format_name)
+    sources = now["model_name_or_path"], str(Path(flags.model_name_or_path).resolve())  # as release 0.1 kept a hub name
+    is_same = earlier and earlier["model_name_or_path"] in sources and earlier.get("format") == format_name
+    if earlier and not is_same and any((folder / name).exists() for name in ENTRY_POINTS):
         held = f"the {earlier.get('format')} export of {earlier.get('model_name_or_path')}"
     if held and not flags.overwrite_output_dir:
         raise UserError(f"--output_dir {folder} already holds {held}. Choose another, or pass --overwrite_output_dir.")
@@ -58,10 +57,15 @@ def whole_or_absent(flags: Any, format_name: str) -> Iterator[Path]:
         yield draft
         for path in filter(Path.is_file, draft.rglob("*")):
             sync(path)
-        remove(folder, *ENTRY_POINTS, *STALE)
-        write_json(folder / RECORD, origin(flags, format_name))
+        names = sorted(path.name for path in draft.iterdir())
+        refuse_foreign_files(folder, OF_AN_EXPORT, names)
+        remove_own(folder, rf"(?!export\.json$)({OF_AN_EXPORT}|{copied_files(folder)}|(nanoqat|run)\.json)")
+        write_json(folder / RECORD, origin(flags, format_name) | {"files": names})
         for path in sorted(draft.iterdir(), key=lambda path: path.name in ENTRY_POINTS):
-            path.replace(folder / path.name)
+            if (folder / path.name).is_dir():  # it still holds a file of the user's
+                shutil.copytree(path, folder / path.name, dirs_exist_ok=True)
+            else:
+                path.replace(folder / path.name)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
         unlock(folder)

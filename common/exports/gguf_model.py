@@ -56,7 +56,7 @@ def check(model: CodedModel) -> list[str]:
     warnings = lost_rounding(model, "gguf")
     if model.unchanged:
         warnings.append(f"A GGUF file holds only the text decoder, so {name_some(list(model.unchanged))} stay behind.")
-    if unheard := gguf_tokenizer.stop_tokens(model)[3:]:
+    if unheard := model.source.stop_tokens[3:]:
         warnings.append(f"GGUF has keys for three stop tokens, so llama.cpp may not stop at the ids {unheard}.")
     if (context := context_length(config)) < config.max_position_embeddings:
         warnings.append(f"llama.cpp has no sliding window for this family: the context is cut to {context} tokens.")

@@ -7,7 +7,6 @@ from typing import Any
 from gguf import GGUFWriter, TokenType
 
 from ..system.errors import UserError
-from ..system.files import read_json
 from .coded_model import CodedModel
 
 # llama.cpp does not read a tokenizer's splitting patterns. It has its own, by name, and any other gives other tokens.
@@ -54,21 +53,6 @@ def describe(tokenizer: Any) -> dict[str, Any]:
     return json.loads(tokenizer.backend_tokenizer.to_str())
 
 
-def _described(model: CodedModel, file: str) -> dict[str, Any]:
-    return read_json(path) if (path := model.source.descriptions.get(file)) else {}
-
-
-def stop_tokens(model: CodedModel) -> list[int]:
-    """The tokenizer's, and then those of the generation config and of the model's."""
-    configs = (model.config, model.config.get_text_config())
-    named = [
-        _described(model, "generation_config.json").get("eos_token_id"),
-        *(getattr(c, "eos_token_id", None) for c in configs),
-    ]
-    ids = [model.tokenizer.eos_token_id, *(i for each in named for i in (each if isinstance(each, list) else [each]))]
-    return [index for index in dict.fromkeys(ids) if index is not None and index < len(model.tokenizer)]
-
-
 def add_tokenizer(writer: GGUFWriter, model: CodedModel, rows: int) -> None:
     """llama.cpp wants exactly one token for each of the embedding's rows."""
     description = describe(tokenizer := model.tokenizer)
@@ -103,12 +87,14 @@ def add_tokenizer(writer: GGUFWriter, model: CodedModel, rows: int) -> None:
     for role in ("bos", "unk", "pad"):
         if (index := getattr(tokenizer, f"{role}_token_id")) is not None and index < rows:
             getattr(writer, f"add_{role}_token_id")(index)
-    for role, index in zip(("eos", "eot", "eom"), stop_tokens(model), strict=False):
+    for role, index in zip(("eos", "eot", "eom"), model.source.stop_tokens, strict=False):
         getattr(writer, f"add_{role}_token_id")(index)
     ids = tokenizer("a")["input_ids"]
     writer.add_add_bos_token(ids[0] == tokenizer.bos_token_id)
     writer.add_add_eos_token(ids[-1] == tokenizer.eos_token_id)
-    template = tokenizer.chat_template or _described(model, "chat_template.json").get("chat_template")  # a processor's
+    template = tokenizer.chat_template or model.source.described("chat_template.json").get(
+        "chat_template"
+    )  # a processor's
     if isinstance(template, dict):
         template = [{"name": name, "template": text} for name, text in template.items()]
     if template:

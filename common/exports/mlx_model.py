@@ -1,6 +1,5 @@
 """--format mlx: mlx-lm's affine layout, where a weight is `scale * field + bias` in groups of 32, 64 or 128."""
 
-import json
 import re
 import shlex
 from collections import Counter
@@ -14,7 +13,7 @@ from ..quant.formats import Spec
 from ..quant.quantizers import dequantize, pack, to_fields, unpack
 from ..schemes.engines import LayerSpecs, name_some
 from ..system.errors import UserError
-from ..system.files import write_json
+from ..system.files import read_json, write_json
 from . import plain
 from .advice import lost_rounding, refuse_adapter
 from .checked_writing import Parts, each_tensor, write_checked
@@ -69,9 +68,7 @@ def write(model: CodedModel, folder: Path) -> None:
     [(usual, _)] = Counter(tuple(each.items()) for each in (experts or settings).values()).most_common(1)
     others = {_module_in_mlx(name): each for name, each in settings.items() if each != dict(usual)}
     quantization: dict[str, Any] = dict(usual) | {"mode": "affine"} | others
-    write_json(
-        folder / "config.json", json.loads((folder / "config.json").read_text()) | {"quantization": quantization}
-    )
+    write_json(folder / "config.json", read_json(folder / "config.json") | {"quantization": quantization})
 
 
 def _module_in_mlx(name: str) -> str:

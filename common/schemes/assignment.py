@@ -126,7 +126,9 @@ def apply_rules(scheme: Scheme, sites: dict[str, Site], attention: list[str]) ->
         # A recipe gives thousands of exact names for a large model; looking them up keeps this linear.
         names = [rule.pattern] if rule.pattern in choices else [n for n in choices if fnmatchcase(n, rule.pattern)]
         matched = [c for c in map(choices.__getitem__, names) if rule.parent_class in (None, CLASSES[c.role])]
-        if not matched and not may_match_nothing(rule):
+        if not matched and rule.may_miss and rule.enable:
+            say(f"--quant_cfg {scheme.name}: the rule {rule.pattern!r} matches nothing in this model.")
+        elif not (matched or rule.may_miss or may_match_nothing(rule)):
             raise UserError(
                 f"--quant_cfg {scheme.name}: the rule {rule.pattern!r} matches nothing. It must match the whole of a "
                 f"name that ends in weight_quantizer, input_quantizer or [kv]_bmm_quantizer, such as "

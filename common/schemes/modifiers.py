@@ -8,18 +8,22 @@ from functools import partial
 from typing import Any
 
 from ..system.errors import UserError, did_you_mean
-from .presets import INTEGER_BITS
+from .presets import INTEGER_BITS, MICROSCALED
 from .recipe_fields import Fields, ModelNames
 from .rules import LIMITS, described_specs
 
 ALWAYS = (0.0, math.inf)
 STATIC_FP8 = {"num_bits": "e4m3"}
 NAMED_SCHEMES: dict[str, tuple[Any, Any]] = {  # compressed-tensors' names, as the cfg of a weight and an input rule
-    **{"W4A16": ("INT4", None), "W4A16_ASYM": ("UINT4", None), "W4A8": ("INT4", "INT8")},
-    **{"W8A16": ("INT8", None), "W8A8": ("INT8", "INT8"), "INT8": ("INT8", "INT8"), "UNQUANTIZED": (None, None)},
+    **{f"W{bits}A16": (f"INT{bits}", None) for bits in INTEGER_BITS} | {"W8A16": ("INT8_GROUPS", None)},
+    **{f"W{bits}A8": (f"INT{bits}", "INT8") for bits in INTEGER_BITS},
+    **{"W4A16_ASYM": ("UINT4", None), "W4AFP8": ("INT4", "FP8"), "INT8": ("INT8", "INT8"), "UNQUANTIZED": (None, None)},
     **{"FP8": (STATIC_FP8, STATIC_FP8), "FP8_DYNAMIC": ("FP8", "FP8"), "FP8_BLOCK": ("FP8_BLOCK", "FP8_BLOCK")},
-    **{"NVFP4": ("NVFP4", "NVFP4"), "NVFP4A16": ("NVFP4", None)},
+    **{name: (name, name) for name in MICROSCALED} | {f"{name}A16": (name, None) for name in MICROSCALED},
+    "MXFP4XFP8": ("MXFP4", "FP8_BLOCK"),
 }
+_PLAIN_OBSERVERS = ("minmax", "memoryless", "memoryless_minmax", "static_minmax")
+_SEARCHING_OBSERVERS = ("mse", "memoryless_mse", "imatrix_mse")
 
 
 @dataclass
@@ -37,27 +41,35 @@ class StageRecipe:
     distill_modules: list[str] | None = None  # whose outputs are compared; empty for logits, None for no distillation
     distill_epochs: tuple[float, float] | None = None  # None is always
     notices: list[str] = field(default_factory=list)
+    as_released: bool = False  # for a run that release 0.1 began
     text: str = ""  # the recipe up to this stage, to be saved with the model
 
     def distils_at(self, epoch: float) -> bool:
         return self.distill_epochs is None or self.distill_epochs[0] <= epoch < self.distill_epochs[1]
 
 
-def settings_from(content: Any, where: str, model: ModelNames | None) -> StageRecipe:
-    settings, seen = StageRecipe(), []
+def settings_from(content: Any, where: str, model: ModelNames | None, as_released: bool = False) -> StageRecipe:
+    settings, seen = StageRecipe(as_released=as_released), []
     stage = Fields(content, where, model, settings.notices)
     for group in (key for key in content if str(key).endswith("_modifiers")):
         for name, values in stage.within(group, stage.take(group)).values.items():
             if name not in MODIFIERS:
                 hint = did_you_mean(str(name), MODIFIERS)
-                raise UserError(f"{where}: unknown modifier {name!r}.{hint} The modifiers are {', '.join(MODIFIERS)}.")
+                raise UserError(
+                    f"{where}: nanoqat has no modifier {name!r}.{hint} The modifiers are {', '.join(MODIFIERS)}."
+                )
             if name in seen:
                 raise UserError(f"{where}: {name} appears twice. Put the second in a stage of its own.")
             seen.append(name)
             fields = stage.within(name, {} if values is None else values)
             MODIFIERS[name](fields, settings)
             fields.without_effect("modifiers are plain settings here", "group", "index")
+            fields.take("requires_calibration_data")  # a fact about the modifier, which a saved recipe repeats
             fields.finish()
+    if "AWQModifier" in seen:
+        if others := {"GPTQModifier", "SmoothQuantModifier"}.intersection(seen):
+            raise UserError(f"{where}: nanoqat has no AWQ together with {min(others)}. Leave one of the two out.")
+        settings.flags["calib_algorithm"] = "awq"
     if not seen:
         raise UserError(f"{where} has no modifiers, only {list(content)}. They go in a group named <name>_modifiers.")
     if "quant_cfg" not in settings.flags and settings.flags.keys() & {"calib_algorithm", "smoothing_strength"}:
@@ -85,7 +97,7 @@ def at_the_start(fields: Fields) -> None:
 
 
 def solver_options(fields: Fields, settings: StageRecipe) -> None:
-    fields.without_effect("the solver sets its own", "block_size", "offload_hessians")
+    fields.without_effect("the solver sets its own", "block_size", "offload_hessians", "batched_quantization")
     if fields.take("dampening_frac") is not None:
         decide(fields, settings, "dampening", fields.number("dampening_frac", None, 0, 1))
 
@@ -168,8 +180,21 @@ def smoothing(fields: Fields, settings: StageRecipe) -> None:
     settings.flags["smoothing_strength"] = fields.number("smoothing_strength", 0.5, 0, 1)
     fields.choice("ignore", [])
     fields.choice("calibration_function", None)
+    fields.choice("algorithm", "smoothquant")
     fields.without_effect("the layers to smooth are found from the model itself", "mappings")
     fields.without_effect("--calib_size sets the number of rows", "num_calibration_steps")
+
+
+def awq(fields: Fields, settings: StageRecipe) -> None:
+    """In older recipes it also has the scheme."""
+    fields.without_effect("the layers to smooth are found from the model itself", "mappings", "sequential_targets")
+    fields.without_effect("AWQ's search has no options", "duo_scaling", "n_grid", "offload_device")
+    quantization(fields, settings)
+
+
+def observer(fields: Fields, name: str, kind: str, settings: StageRecipe) -> None:
+    if fields.choice(name, *_PLAIN_OBSERVERS, *_SEARCHING_OBSERVERS * (kind == "weight")) in _SEARCHING_OBSERVERS:
+        settings.flags["calib_algorithm"] = "gptq" if settings.flags.get("calib_algorithm") == "gptq" else "mse"
 
 
 def gptq(fields: Fields, settings: StageRecipe) -> None:
@@ -187,6 +212,15 @@ def activation_order(fields: Fields) -> None:
 
 def quantization(fields: Fields, settings: StageRecipe) -> None:
     at_the_start(fields)
+    observer(fields, "weight_observer", "weight", settings)
+    observer(fields, "input_observer", "input", settings)
+    by_kind = fields.within("observer", fields.take("observer", {}))
+    observer(by_kind, "weights", "weight", settings)
+    observer(by_kind, "input", "input", settings)
+    by_kind.finish()
+    fields.choice("output_observer", None)
+    if fields.take("bypass_divisibility_checks"):
+        fields.without_effect("a group must divide its layer's width", "bypass_divisibility_checks")
     cfgs, rules = schemes_by_target(fields, settings), []
     ignore = fields.names("ignore", [])
     if cfgs:
@@ -220,7 +254,7 @@ def schemes_by_target(fields: Fields, settings: StageRecipe) -> dict[str, tuple[
     for source in (named, groups):
         for name, values in source.values.items():
             if str(name).upper() in NAMED_SCHEMES and not isinstance(values, dict):
-                cfgs |= dict.fromkeys(source.names(name, None), NAMED_SCHEMES[name.upper()])
+                cfgs |= dict.fromkeys(source.names(name, None), named_scheme(name.upper(), fields, settings))
             elif source is named:
                 raise fields.refusal("scheme", f"Use one of {', '.join(NAMED_SCHEMES)}, or config_groups.")
             else:
@@ -232,6 +266,16 @@ def schemes_by_target(fields: Fields, settings: StageRecipe) -> dict[str, tuple[
                 group.without_effect("export.py chooses how weights are packed", "format")
                 group.finish()
     return cfgs
+
+
+def named_scheme(name: str, fields: Fields, settings: StageRecipe) -> tuple[Any, Any]:
+    if name == "W8A16" and settings.as_released:
+        return "INT8", None
+    if name == "W8A16":
+        fields.notices.append(
+            f"{fields.where}: W8A16 has groups of 128, as in llm-compressor. In nanoqat 0.1 it had none."
+        )
+    return NAMED_SCHEMES[name]
 
 
 def rule_cfg(owner: Fields, name: str, kind: str, settings: StageRecipe) -> dict[str, Any] | None:
@@ -252,13 +296,15 @@ def rule_cfg(owner: Fields, name: str, kind: str, settings: StageRecipe) -> dict
         cfg["type"] = "dynamic"
     if strategy != "tensor":
         cfg["block_sizes"] = {"-1": size if inferred == "group" else None}
+    dtype = "float8_e4m3fn" if strategy == "tensor_group" else "uint8"
+    scale_dtype = fields.choice("scale_dtype", None, f"torch.{dtype}", dtype)
+    fields.take("zp_dtype")  # follows from the other fields
     if strategy == "block":
         cfg["block_sizes"] = {"-1": 128, "-2": 128}
-    elif strategy == "tensor_group" or (strategy == "group" and cfg["num_bits"] == "e2m1"):
+    elif strategy == "tensor_group" or (strategy == "group" and (cfg["num_bits"] == "e2m1" or scale_dtype)):
         cfg["block_sizes"]["scale_bits"] = "e4m3" if strategy == "tensor_group" else "e8m0"
     fields.choice("block_structure", *(([128, 128], "128x128") if strategy == "block" else (None,)))
-    if fields.choice("observer", "minmax", "memoryless", *(["mse"] if kind == "weight" else [])) == "mse":
-        settings.flags["calib_algorithm"] = "gptq" if settings.flags.get("calib_algorithm") == "gptq" else "mse"
+    observer(fields, "observer", kind, settings)
     fields.without_effect("the scale search has no options", "observer_kwargs")
     activation_order(fields)
     fields.finish()
@@ -275,5 +321,6 @@ MODIFIERS: dict[str, Callable[[Fields, StageRecipe], None]] = {
     "OutputDistillationModifier": distillation,
     "QuantizationModifier": quantization,
     "GPTQModifier": gptq,
+    "AWQModifier": awq,
     "SmoothQuantModifier": smoothing,
 }

@@ -18,7 +18,8 @@ INTEGER_BITS = [spec.grid.bits for spec in _USUAL.values() if spec.is_integer]
 _PER_TOKEN = {name: Spec(name, "token") for name in ("INT8", "FP8")}
 INPUT_FORMATS = _PER_TOKEN | {"FP8_BLOCK": Spec("FP8", "group", BLOCK)} | MICROSCALED
 STATIC_INT8, STATIC_FP8 = Spec("INT8", "tensor"), Spec("FP8", "tensor")
-NAMED_FORMATS = {"weight": WEIGHT_FORMATS, "input": INPUT_FORMATS, "kv": {"FP8": STATIC_FP8}}
+_IN_RULES = {"INT8_GROUPS": Spec("INT8", "group", 128)}
+NAMED_FORMATS = {"weight": WEIGHT_FORMATS | _IN_RULES, "input": INPUT_FORMATS, "kv": {"FP8": STATIC_FP8}}
 
 
 class Preset(NamedTuple):

@@ -9,8 +9,8 @@ from typing import Any
 from ..quant.formats import BLOCK, FORMATS, Spec
 from ..quant.plan import Site
 from ..system.errors import UserError, did_you_mean
-from ..system.textfiles import read_settings
 from .gguf_mixes import MIXES, MixFacts, formats_of_mix
+from .modelopt_files import documents_in, is_as_published, plain_rules
 from .presets import INPUT_FORMATS, NAMED_FORMATS, NEAREST, PRESETS, STOCK_EXCLUSIONS, WEIGHT_FORMATS, Preset
 
 GRAMMAR = re.compile(rf"({'|'.join(WEIGHT_FORMATS)})_W(?:_({'|'.join(INPUT_FORMATS)})_A)?(?:_(FP8)_KV)?")
@@ -30,6 +30,8 @@ LIMITS = {
     "input": "Inputs are symmetric, 8-bit or FP4, and either static per tensor or dynamic per token or group.",
     "kv": "The KV cache is FP8 with a static scale per tensor.",
 }
+LACKED_QUANTIZERS = re.compile(r"[\w\[\]]*(?<!weight)(?<!input)(?<![_.*][kv]_bmm)_quantizer")
+OPTIONS_OF_NO_EFFECT = ("layerwise", "layerwise_checkpoint_dir", "fp8_scale_sweep")  # we always do what these ask
 CLASSES_WITHOUT_QUANTIZERS = re.compile(r"nn\.(\w*Norm(\dd)?|LeakyReLU)")
 
 
@@ -43,6 +45,8 @@ class Rule:
     parent_class: str | None = None
     default_group: bool = False  # the user did not choose the group, so a smaller one may stand in
     built_in: bool = False  # from a name: it need not match, and never switches on a head, embedding or router
+    may_miss: bool = False
+    is_cast: bool = False  # its scale is 1, and not calibrated
 
 
 @dataclass(frozen=True)
@@ -53,11 +57,15 @@ class Scheme:
     smoothing_strength: float | None = None
     tied: bool = False  # the embedding's format is the head's too, and a model that ties the two keeps them so
 
+    @property
+    def casts_kv(self) -> bool:
+        return any(rule.is_cast for rule in self.rules)
+
 
 def parse_quant_cfg(value: str | dict, group_size: int | None, model: MixFacts | None = None) -> Scheme:
     """llama.cpp's names depend on the model."""
     if not isinstance(value, str):
-        scheme = scheme_from_rules(value, "(rules)")
+        scheme = scheme_from_file(value, "(rules)")
     elif (name := value.upper().removesuffix("_CFG")) in PRESETS:
         scheme = scheme_from_preset(name, PRESETS[name], STOCK_EXCLUSIONS)
     elif model and name in MIXES:
@@ -70,7 +78,10 @@ def parse_quant_cfg(value: str | dict, group_size: int | None, model: MixFacts |
     elif name in NEAREST:
         raise UserError(f"--quant_cfg {value}: this ModelOpt preset is not supported. The nearest is {NEAREST[name]}.")
     elif "." in value or "/" in value:
-        scheme = scheme_from_rules(read_settings(Path(value)), value)
+        content, *more = documents_in(Path(value))
+        if more:
+            raise UserError(f"--quant_cfg {value} is a list of rules for other files to import. Give one of those.")
+        scheme = scheme_from_file(content, value)
     else:
         inputs = ["", *(f"_{word}_A" for word in INPUT_FORMATS)]
         names = [f"{weight}_W{rest}{kv}" for weight in WEIGHT_FORMATS for rest in inputs for kv in ("", "_FP8_KV")]
@@ -133,6 +144,19 @@ def checked_fields(value: Any, known: Collection[str], where: str) -> dict[str, 
     return value
 
 
+def scheme_from_file(content: Any, name: str) -> Scheme:
+    """ModelOpt's own files are written for many families, so their rules need not all match."""
+    if not is_as_published(content):
+        return scheme_from_rules(content, name)
+    scheme = scheme_from_rules(plain_rules(content, Path(name), f"--quant_cfg {name}"), name)
+    for rule in (rule for rule in scheme.rules if rule.enable):
+        if (found := LACKED_QUANTIZERS.search(rule.pattern)) and not rule.pattern.endswith("[kv]_bmm_quantizer"):
+            problem = f"--quant_cfg {name}: nanoqat has no {found[0]}, which the rule {rule.pattern!r} switches on."
+            raise UserError(f"{problem} It quantizes weights, their inputs, and keys and values. Leave that rule out.")
+    rules = tuple(replace(rule, may_miss=True) for rule in scheme.rules)
+    return replace(scheme, rules=rules, algorithm=scheme.algorithm or "max")
+
+
 def scheme_from_rules(content: Any, name: str) -> Scheme:
     where = f"--quant_cfg {name}"
     entries = checked_fields(content, ("quant_cfg", "algorithm", "tied"), where).get("quant_cfg")
@@ -153,6 +177,7 @@ def scheme_from_rules(content: Any, name: str) -> Scheme:
         raise UserError(f"{where}: the algorithm {algorithm!r} is not supported. Use one of {', '.join(ALGORITHMS)}.")
     if method == "awq" and fields.get("alpha_step") == 0.1:  # the default, which ModelOpt's presets spell out
         fields = {field: value for field, value in fields.items() if field != "alpha_step"}
+    fields = {field: value for field, value in fields.items() if field not in OPTIONS_OF_NO_EFFECT}
     checked_fields(fields, ("method", "alpha") if method == "smoothquant" else ("method",), f"{where}, algorithm")
     alpha = fields.get("alpha", 1.0)
     if type(alpha) not in (int, float) or not 0 <= alpha <= 1:
@@ -186,13 +211,23 @@ def parse_rule(entry: Any, where: str) -> Rule:
     if not cfg:
         return Rule(pattern, enable, parent_class=parent)
     where = f"{where} ({pattern})"
+    is_cast = isinstance(cfg, dict) and cfg.get("use_constant_amax") is True and pattern.endswith(QUANTIZERS["kv"])
+    cfg = _without_what_is_not_an_attribute(cfg, is_cast, where)
     specs = {} if isinstance(cfg, str) else described_specs(cfg, where)
     for kind, formats in NAMED_FORMATS.items() if isinstance(cfg, str) else ():
         specs[kind] = formats.get(cfg.upper(), f"{where}: {cfg!r} is no {kind} format. Use {', '.join(formats)}.")
     for kind, spec in specs.items():
         if enable and isinstance(spec, str) and pattern.endswith(QUANTIZERS[kind]):
             raise UserError(spec)  # certain already, so say it before the model loads
-    return Rule(pattern, enable, specs, parent, default_group=isinstance(cfg, str))
+    return Rule(pattern, enable, specs, parent, default_group=isinstance(cfg, str), is_cast=is_cast)
+
+
+def _without_what_is_not_an_attribute(cfg: Any, is_cast: bool, where: str) -> Any:
+    if isinstance(cfg, list):
+        raise UserError(f"{where}: nanoqat has no quantizers that follow one another. Give one cfg.")
+    if isinstance(cfg, dict) and cfg.get("backend") == "ggml":
+        return str(cfg.get("num_bits"))  # the name of one of llama.cpp's types
+    return {field: value for field, value in cfg.items() if field != "use_constant_amax"} if is_cast else cfg
 
 
 def described_specs(cfg: Any, where: str) -> dict[str, Spec | str]:

@@ -13,6 +13,7 @@ import typing
 from fnmatch import fnmatch
 from functools import partial
 from itertools import pairwise
+from os.path import expanduser
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
@@ -83,6 +84,8 @@ _ANSWERS = {
     "prune_steps recipe recipe_*": "That belongs to sparse_finetune.py. To quantize, use --quant_cfg.",
     "format": "That belongs to export.py.",
 }
+_PATHS = {"model_name_or_path", "original_model", "teacher_model", "output_dir", "cache_dir", "resume_from_checkpoint"}
+_PATHS |= {"dataset", "eval_dataset", "quant_cfg", "recipe"}
 Flags = TypeVar("Flags", bound=ModelFlags)
 _BOOLEANS = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(["false", "no", "off", "0"], False)
 
@@ -103,13 +106,15 @@ def parse_flags(flags_class: type[Flags], /, **keywords: Any) -> Flags:
             sys.exit(0)
         values = _parse(flags_class, ["--help"] if wants_help else sys.argv[1:], origin)
     if config := values.pop("config", None):
-        if not isinstance(settings := read_settings(config), dict | None):
+        if not isinstance(settings := read_settings(expanduser(config)), dict | None):
             raise UserError(f"--config {config} must map flag names to values, such as `learning_rate: 1e-5`.")
         values = _parse(flags_class, _as_arguments(settings or {}), origin=config) | values
         if "config" in values:
             raise UserError(f"{config}: a config file cannot name another (config). Put all the flags in one.")
 
     own = {name: value for name, value in values.items() if name in documented_fields(flags_class)}
+    for name in own.keys() & _PATHS:  # a shell does this, but not in a config file or after --name=
+        own[name] = [*map(expanduser, own[name])] if isinstance(own[name], list) else expanduser(own[name])
     flags = flags_class(**own, given=frozenset(own), script_name=script)
     flags.output_dir = output_dir_of(flags)
     if unused := [f"--{name}" for name in values if name not in own]:
@@ -172,9 +177,11 @@ def _convert(kind: type, at_least: float | None, text: str) -> Any:
         number = math.nan
     if not math.isfinite(number) or (kind is int and not number.is_integer()):
         raise argparse.ArgumentTypeError(f"{text!r} is not a {'whole ' if kind is int else ''}number")
+    if kind is int and abs(number) >= 2**63:
+        raise argparse.ArgumentTypeError(f"{text} is too large: give less than 2^63")
     if at_least is not None and number < at_least:
         raise argparse.ArgumentTypeError(f"{text} is too small: give at least {at_least}")
-    return kind(number)
+    return int(text) if kind is int and text.strip().isdecimal() else kind(number)  # a float has only 53 bits
 
 
 def _as_arguments(settings: dict[str, Any]) -> list[str]:

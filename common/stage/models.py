@@ -29,7 +29,8 @@ from ..storage.tensor_files import TensorFiles, write_file
 from ..storage.weights import codes_as_published
 from ..system.compiling import agree_on_compiling
 from ..system.errors import UserError
-from ..system.files import holding, read_json, remove, write_json
+from ..system.files import holding, read_json, write_json
+from ..system.ownership import remove_own
 from ..system.ranks import (
     gather,
     joined,
@@ -107,9 +108,7 @@ def sample(
     if max_new_tokens < 1 or temperature < 0:
         fix = "Give at least 1 and 0."
         raise UserError(f"sample() got max_new_tokens={max_new_tokens} and temperature={temperature}. {fix}")
-    named = getattr(run.config.get_text_config(), "eos_token_id", None)
-    ends = [tokenizer.eos_token_id, *(named if isinstance(named, list) else [named])]
-    how = Sampling(max_new_tokens, longest, temperature, ends, len(tokenizer))
+    how = Sampling(max_new_tokens, longest, temperature, run.input.stop_tokens, len(tokenizer))
     *_, answers = [], *sample_tokens(model, prompts, how, partial(torch.rand, dtype=torch.float64))
     return answers
 
@@ -165,7 +164,7 @@ def weigh_layers(run: Run, low: Plan) -> dict[str, float]:
         rows += rows[:1] * (-len(rows) % world_size())  # every rank takes part in every pass
         batches = batches_of_a_step([[row] for row in rows[rank() :: world_size()]], 0)
         shares = shares_of_kl(model, load_frozen(run.input, flags), run.input.read, batches)
-        on_main(lambda: remove(run.folder, "weighing"))
+        on_main(lambda: remove_own(run.folder, "weighing"))
         return on_main(lambda: shares)
 
 

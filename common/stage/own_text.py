@@ -27,7 +27,7 @@ _ROWS_AT_ONCE = 64
 def own_text_files(run: Run, rows: dict[str, int]) -> dict[str, str]:
     """A JSON Lines file for each split that has rows, written unless the run or the cache has it."""
     flags, original, length = run.flags, run.original, run.flags.own_length
-    identity = [original.name, original.fingerprint(), str(original.config.dtype), flags.seed, length]
+    identity = [original.name, on_main(lambda: original.identity), str(original.config.dtype), flags.seed, length]
     identity += ["varied", run.input.tokenizer.chat_template] * flags.own_text_is_varied
     cache = cache_folder(flags.cache_dir) / "own-text" / hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:24]
     kept = {split: run.folder / "own-text" / f"{split}.jsonl" for split in rows if rows[split]}
@@ -53,7 +53,7 @@ def _write_rows(model: LanguageModel, prompts: Prompts, rows: dict[str, int], se
     with progress_bar("writing text", len(turns) * prompts.length) as progress:
         for turn, mine in enumerate(turns, 1):
             split, start = (mine or jobs)[0]
-            random = np.random.RandomState([seed, split == "eval", start])
+            random = np.random.RandomState([seed % 2**32, split == "eval", start])
             tokens = random.choice(prompts.ordinary, min(_ROWS_AT_ONCE, rows[split] - start) if mine else 0).tolist()
             beginnings = [prompts(row / rows[split], token) for row, token in enumerate(tokens, start)]
             for answers in sample_tokens(model, beginnings, how, random.rand):  # noqa: B007

@@ -7,7 +7,8 @@ from typing import Any
 
 from ..system.checkpoint_files import MANIFEST, check_whole_together, list_checkpoints
 from ..system.errors import UserError
-from ..system.files import read_json, remove
+from ..system.files import read_json
+from ..system.ownership import record_in
 from ..system.ranks import on_main, say, warn, world_size
 from .flags import DECIDED, Settings
 
@@ -24,11 +25,7 @@ _AS_RELEASED: dict[str, Any] = {"teacher_model": None, "eval_size_is_each": Fals
 _AS_RELEASED |= {"own_text_share": 0.0, "own_text_size": (128, 128), "own_text_is_varied": False}
 _AS_RELEASED |= {"reads_as_released": True, "sized_rules": None}
 _START_AGAIN = "or start again with another --output_dir or with --overwrite_output_dir."
-_RESULTS = [  # the mark of a finished stage goes first
-    *("nanoqat.json", "export.json", "checkpoint-*", "start", "own-text", "stages", "*.partial"),
-    *("model*.safetensors*", "quantization", "masks", "adapter_model", "recipe", "chat_template.jinja"),
-    *("metrics.json", "log.jsonl", "report.png", "tensorboard", "weighing"),
-]
+_MOVABLE = ("model_name_or_path", "teacher_model", "dataset", "eval_dataset")  # known by their contents
 
 
 def named_checkpoint(flags: Settings) -> Path | None:
@@ -57,10 +54,21 @@ def earlier_settings(flags: Settings) -> dict[str, Any] | None:
     return read_json(named / MANIFEST)["record"]["stages"][-1]["flags"] if named else None
 
 
+def was_begun_by_the_release(flags: Any) -> bool:
+    """Whether the command goes on with a run of release 0.1, or with a recipe's stages that are."""
+    folder, named = Path(flags.output_dir), named_checkpoint(flags)
+    folders = [] if flags.overwrite_output_dir else [folder, *folder.glob("stages/*")]
+    records = [record for each in folders if (record := record_in(each, "run.json")) and "script" in record]
+    if named and (named / MANIFEST).exists():
+        records.append(read_json(named / MANIFEST)["record"]["stages"][-1]["flags"])
+    return any(record.get("reads_as_released", True) for record in records)
+
+
 def as_begun(flags: Settings, earlier: dict[str, Any]) -> Settings:
     """A run goes on with the settings that it began with. Only a value that somebody asked for can be at odds."""
     earlier, kept, differing, defaults = _AS_RELEASED | earlier, {}, list[str](), list[str]()
-    for name in (name for name in flags.taken if name in earlier and name not in _MAY_CHANGE):
+    moved = {name: getattr(flags, name) for name in _MOVABLE if _may_have_moved(name, flags, earlier)}
+    for name in (name for name in flags.taken if name in earlier and name not in _MAY_CHANGE and name not in moved):
         value, used = json.loads(json.dumps(getattr(flags, name), default=str)), earlier[name]
         kept[name] = getattr(flags, name) if value == used else used
         # A value that only now is given would be used as it is, where the default was adjusted.
@@ -75,7 +83,18 @@ def as_begun(flags: Settings, earlier: dict[str, Any]) -> Settings:
         raise UserError(f"{flags.output_dir} holds a run with other settings: {'; '.join(differing)}. {fix}")
     if defaults:
         say(f"The run keeps the defaults that it began with: {'; '.join(defaults)}.")
-    return flags.having(**{name: earlier[name] for name in DECIDED} | kept, chosen=flags.chosen | kept.keys())
+    return flags.having(**{name: earlier[name] for name in DECIDED} | kept | moved, chosen=flags.chosen | kept.keys())
+
+
+def _may_have_moved(name: str, flags: Settings, earlier: dict[str, Any]) -> bool:
+    """Release 0.1 kept nothing to know a teacher by."""
+    now, then = (
+        [value] if isinstance(value, str) else value or [] for value in (getattr(flags, name), earlier.get(name))
+    )
+    is_known = name != "teacher_model" or (earlier.get("identities") or {}).get("teacher")
+    return bool(is_known and now and len(now) == len(then)) and all(
+        a == b or Path(a).exists() for a, b in zip(now, then, strict=True)
+    )
 
 
 def check_same_batch(flags: Settings, earlier: dict[str, Any]) -> None:
@@ -89,13 +108,17 @@ def check_same_batch(flags: Settings, earlier: dict[str, Any]) -> None:
 
 
 def check_same_inputs(settings: dict[str, Any], earlier: dict[str, Any]) -> None:
+    """Whatever both know of."""
     what = {
         "data_fingerprint": "The contents of --dataset or --eval_dataset",
         "plan_fingerprint": "The layers and formats that --quant_cfg, --recipe and the input model give",
-        "input_fingerprint": "The weights of --model_name_or_path",
+        "input_fingerprint": "The weights of --model_name_or_path",  # all that release 0.1 kept
     }
+    flags = {"input": "--model_name_or_path", "original": "the chain's first model", "teacher": "--teacher_model"}
+    what |= {role: f"The weights of {flag}" for role, flag in flags.items()}
+    now, then = (each | each.get("identities", {}) for each in (settings, earlier))
     for key, subject in what.items():
-        if settings[key] != earlier[key]:
+        if now.get(key) and then.get(key) and now[key] != then[key]:
             raise UserError(f"{subject} have changed since the run began. Restore them, {_START_AGAIN}")
 
 
@@ -114,11 +137,6 @@ def checkpoint_to_resume(flags: Settings, folder: Path) -> Path | None:
         else:
             return checkpoint
     return None
-
-
-def clear_results(folder: Path, keep: str = "") -> None:
-    """Remove what a run of ours writes, except a folder that holds `keep`, and leave anything else."""
-    remove(folder, *(name for name in _RESULTS if not Path(keep).resolve().is_relative_to(folder.resolve() / name)))
 
 
 def adopt_checkpoint(checkpoint: Path, folder: Path) -> None:

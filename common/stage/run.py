@@ -69,4 +69,7 @@ class Run:
         moved = {"original_model": self.original.name, "revision": self.original.revision}
         stages = [*self.input.record["stages"], {"script": self.settings["script"], "flags": self.settings}]
         kept = {key: self.input.record[key] for key in (*moved, "dtype")} | (moved if self.flags.original_model else {})
+        identities = self.settings.get("identities", {})
+        first = identities.get("original") or (None if self.input.record["stages"] else identities.get("input"))
+        kept["original_identity"] = self.input.record.get("original_identity") or first
         return {"format_version": FORMAT_VERSION, **kept, "quant_cfg": self.plan.quant_cfg, "stages": stages}

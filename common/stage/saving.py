@@ -9,12 +9,14 @@ from ..model.architecture import unfound_weights
 from ..model.language_model import LanguageModel
 from ..quant.plan import Plan
 from ..storage.adapters import adapter_tensors, write_adapter
+from ..storage.identity import identity_of_weights
 from ..storage.stage_files import LAYERS, PLAN, write_stage_tensors
 from ..storage.tensor_files import TensorWriter
 from ..system.checkpoint_files import STATE
 from ..system.device import peak_bytes
 from ..system.errors import why_missing
-from ..system.files import holding, remove, unlock, write_json, write_text
+from ..system.files import holding, unlock, write_json, write_text
+from ..system.ownership import WEIGHTS, remove_own
 from ..system.ranks import gather, on_main, say, waiting_at_most
 from ..training.checkpoints import Checkpoints
 from ..training.pruning import MaskSchedule
@@ -27,7 +29,7 @@ from .run import Run
 def save(run: Run, model: LanguageModel) -> None:
     """The weights, then the figures, and last nanoqat.json, which marks the stage as finished."""
     with holding(run.folder), waiting_at_most(run.flags.ddp_timeout):
-        on_main(lambda: remove(run.folder, "model*.safetensors*", "quantization", "masks"))
+        on_main(lambda: remove_own(run.folder, f"{WEIGHTS}|quantization|masks"))
         codes_hash, layers = write_stage_tensors(
             run.folder, model, run.input.layout, run.input.weights.each_unchanged()
         )
@@ -59,7 +61,7 @@ def _finish(run: Run, plan: Plan, layers: dict[str, dict[str, Any]], codes_hash:
         draw_report(run.folder / "report.png", read_log(run.folder), run.metrics, errors)
     write_text(run.folder / "README.md", stage_readme(run, plan, no_picture))
     write_json(run.folder / "nanoqat.json", run.record() | {"codes_sha256": codes_hash})
-    remove(run.folder, "own-text", *([] if plan.adapter else ["start"]))  # an adapter's checkpoints need start/
+    remove_own(run.folder, "own-text" if plan.adapter else "own-text|start")  # an adapter's checkpoints need start/
     unlock(run.folder)
     if plan.masks:
         say(layer_table(run, layers))
@@ -72,6 +74,11 @@ def checkpoints_of(run: Run, model: LanguageModel) -> Checkpoints:
     if model.plan.adapter:
         its_input = {"model": run.input.name, "revision": run.input.revision}
         frozen = {"folder": run.start_folder.name} if run.calibration else its_input
+        frozen |= {
+            "identity": on_main(
+                lambda: identity_of_weights(run.start_folder) if run.calibration else run.input.identity
+            )
+        }
         stored = model.plan.masks if run.calibration else run.input.plan.masks
         is_fixed = run.training.masks == MaskSchedule()
         new_masks = {f"{name}.mask" for name in model.plan.masks if not (is_fixed and name in stored)}

@@ -181,10 +181,11 @@ def training_rows(flags: Settings, data: Data) -> TrainingRows:
 
 
 def calibration_for(
-    flags: Settings, recipe: StageRecipe, model: ModelFolder, pruned: list[str], quantizes: bool
+    flags: Settings, recipe: StageRecipe, model: ModelFolder, pruned: list[str], scheme: Scheme | None
 ) -> Calibration | None:
     how = Calibration(dampening=flags.dampening, opening_tokens=len(added_prefix(model.tokenizer)) + 1)
-    if quantizes:
+    if scheme:
+        how = replace(how, casts_kv=scheme.casts_kv)
         how = replace(how, algorithm=flags.calib_algorithm, smoothing_strength=flags.smoothing_strength)
     if flags.sparsity and not is_gradual(flags, recipe):
         pattern = parse_sparsity(flags.sparsity)

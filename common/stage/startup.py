@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import yaml
 
-from ..data.selection import Data, DataSettings, describe_row, prepare_data
+from ..data.selection import Data, describe_row
 from ..schemes.budget import squared_error, with_formats
 from ..schemes.modifiers import StageRecipe, settings_from
 from ..schemes.recipe_fields import ModelNames
@@ -24,7 +24,8 @@ from ..storage.model_folder import ModelFolder, open_model, open_original
 from ..storage.stage_files import plan_fingerprint
 from ..system.compiling import set_compiling
 from ..system.errors import UserError
-from ..system.files import FORMAT_VERSION, check_output_dir, holding, lock, read_json, remove, write_json, write_text
+from ..system.files import FORMAT_VERSION, check_output_dir, holding, lock, read_json, write_json, write_text
+from ..system.ownership import DRAFTS, OF_A_RUN, refuse_foreign_files, remove_own
 from ..system.ranks import joined, on_main, say, together
 from . import resuming
 from .flags import DECIDED, ModelFlags, Settings, output_dir_of
@@ -32,8 +33,9 @@ from .layer_plan import layers_to_prune, make_plan, warn_of_unkept_zeros
 from .models import weigh_layers
 from .notices import describe_formats, describe_input
 from .own_text import own_text_files
+from .provenance import check_finished, identities
+from .reading import read_data
 from .report import closing_words, describe_plan, describe_start, describe_work
-from .resuming import clear_results
 from .run import Run
 from .settings import (
     as_asked,
@@ -48,6 +50,7 @@ from .settings import (
 from .sizing import describe_needs, warn_if_disk_is_short
 from .target_size import budget_for
 
+_ALL_BUT_THE_RECORD = r"(?!run\.json$).*"  # without which a kill would leave the rest to pass for a user's
 _FOR_THE_RECIPE_ALONE = ("sparsity", "prune_algorithm", "prune_steps", "quant_cfg", "ignore", "group_size")
 
 
@@ -61,8 +64,10 @@ def open_run(script_flags: ModelFlags, recipe: StageRecipe | None = None) -> Run
     if not (asked.recipe and Path(asked.model_name_or_path).parent == folder / "stages"):  # a recipe's own stages
         on_main(lambda: check_output_dir(asked.output_dir, inputs, asked.overwrite_output_dir))
     earlier = on_main(lambda: resuming.earlier_settings(asked))
+    on_main(lambda: refuse_foreign_files(folder, OF_A_RUN))
     flags = resuming.as_begun(asked, earlier) if earlier else asked
     if earlier and on_main((folder / "nanoqat.json").exists) and not flags.overwrite_output_dir:
+        check_finished(flags, earlier)
         say(f"{folder} is already finished; --overwrite_output_dir would run it again.")
         say(closing_words(folder, read_json(folder / "metrics.json")))
         return None
@@ -120,13 +125,13 @@ def _with_own_text(run: Run) -> Data:
     if not flags.dataset:
         files = own_text_files(run, flags.own_rows)
         to_score = [files["eval"]] if "eval" in files else flags.eval_dataset
-        return _read_data(flags.having(dataset=[files["train"]], eval_dataset=to_score), run.input)
+        return read_data(flags.having(dataset=[files["train"]], eval_dataset=to_score), run.input)
     tokens = int(run.data.train.lengths.sum()) if run.teacher else calibration_tokens(flags, run.data)
     files = own_text_files(run, {"train": min(flags.own_rows_beside(tokens), flags.own_text_size[0])})
     plain = Settings(
         dataset=[files["train"]], do_eval=False, model_max_length=flags.own_length, cache_dir=flags.cache_dir
     )
-    return replace(run.data, own=_read_data(plain, run.input).train)
+    return replace(run.data, own=read_data(plain, run.input).train)
 
 
 def _decide(flags: Settings, recipe: StageRecipe, asked: Settings, earlier: dict[str, Any] | None) -> Run:
@@ -141,10 +146,10 @@ def _decide(flags: Settings, recipe: StageRecipe, asked: Settings, earlier: dict
         flags = flags.having(sized_rules=budget.rules(budget.counts))
     plan, scheme = make_plan(flags, recipe, model, pruned)
     original, teacher = together(partial(_open_original_and_teacher, flags, model))
-    data = _read_data(flags, model)
+    data = read_data(flags, model)
     flags = for_compression(flags, model, plan, scheme, is_gradual(flags, recipe), data)
 
-    calibration = calibration_for(flags, recipe, model, pruned, quantizes=scheme is not None)
+    calibration = calibration_for(flags, recipe, model, pruned, scheme)
     flags = with_own_text_share(flags, data, calibration, plan)
     training = training_for(flags, recipe, data, plan, pruned, teacher is original)
 
@@ -161,10 +166,6 @@ def _decide(flags: Settings, recipe: StageRecipe, asked: Settings, earlier: dict
         "data_fingerprint": data.fingerprint,
     }
     return Run(flags, recipe, model, original, teacher, plan, data, calibration, training, settings)
-
-
-def _read_data(flags: Settings, model: ModelFolder) -> Data:
-    return prepare_data(flags.picked(DataSettings), model.tokenizer, model.config.get_text_config().vocab_size)
 
 
 def _open_original_and_teacher(flags: Settings, model: ModelFolder) -> tuple[ModelFolder, ModelFolder | None]:
@@ -189,15 +190,15 @@ def _open_original_and_teacher(flags: Settings, model: ModelFolder) -> tuple[Mod
 
 
 def _claim_folder(run: Run, earlier: dict[str, Any] | None) -> Run:
-    settings, checkpoint = run.settings | {"input_fingerprint": on_main(run.input.fingerprint)}, None
+    settings, checkpoint = run.settings | identities(run, earlier) | {"files": sorted(run.input.descriptions)}, None
     if earlier:
         resuming.check_same_inputs(settings, earlier)
         checkpoint = resuming.checkpoint_to_resume(run.flags, run.folder)
 
     def prepare() -> None:
-        if run.flags.overwrite_output_dir or not earlier:
-            resuming.clear_results(run.folder, keep=run.input.name)
-        remove(run.folder, "*.partial")
+        refuse_foreign_files(run.folder, OF_A_RUN, settings["files"])
+        is_new = run.flags.overwrite_output_dir or not earlier
+        remove_own(run.folder, _ALL_BUT_THE_RECORD if is_new else DRAFTS, keep=run.input.name)
         write_json(run.folder / "run.json", settings)
         if checkpoint:
             resuming.adopt_checkpoint(checkpoint, run.folder)
@@ -221,7 +222,8 @@ def recipe_stages(flags: Any) -> Iterator[tuple[Any, StageRecipe]]:
         model = together(lambda: open_model(flags.model_name_or_path, Settings(**vars(flags)).picked(Access)))
     modules = {name: tuple(c.__name__ for c in type(module).__mro__) for name, module in model.skeleton.named_modules()}
     modules |= {name: ("Linear",) for name, site in model.sites.items() if site.kind == "expert"}
-    settings = [settings_from(stage.content, stage.where, ModelNames(model.sites, modules)) for stage in stages]
+    names, as_released = ModelNames(model.sites, modules), resuming.was_begun_by_the_release(flags)
+    settings = [settings_from(stage.content, stage.where, names, as_released) for stage in stages]
     runs = [_stage_flags(flags, stage.name, decided) for stage, decided in zip(stages, settings, strict=True)]
     for index in range(len(stages) - 1):
         runs[index].output_dir = runs[index + 1].model_name_or_path = str(folder / "stages" / str(index + 1))
@@ -238,7 +240,7 @@ def recipe_stages(flags: Any) -> Iterator[tuple[Any, StageRecipe]]:
     if flags.dry_run and len(stages) > 1:
         say("Later stages were checked against the model's layers, and start from this one's output.")
     if not (flags.lora or flags.dry_run):  # an adapter's checkpoints refer to the stage before
-        on_main(lambda: remove(folder, "stages"))
+        on_main(lambda: remove_own(folder, "stages"))
 
 
 def _stage_flags(flags: Any, name: str, settings: StageRecipe) -> Any:
@@ -256,9 +258,10 @@ def _claim(flags: Any, folder: Path) -> bool:
     check_output_dir(flags.output_dir, (flags.model_name_or_path, flags.original_model), flags.overwrite_output_dir)
     if (folder / "nanoqat.json").exists() and not flags.overwrite_output_dir:
         return True
+    refuse_foreign_files(folder, OF_A_RUN)
     lock(folder)
     if flags.overwrite_output_dir:
-        clear_results(folder)
+        remove_own(folder, _ALL_BUT_THE_RECORD)
     if flags.overwrite_output_dir or not (folder / "run.json").exists():
         write_json(folder / "run.json", {"unresolved": {}})
     return False

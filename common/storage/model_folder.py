@@ -19,6 +19,7 @@ from ..system.ranks import say, together, warn
 from . import hub
 from .descriptions import copy_descriptions, describing_files, other_files
 from .hub import Access
+from .identity import identity_of_weights
 from .layout import Layout
 from .packed_files import Packing, UnpackedFiles, read_packing
 from .stage_files import PLAN, as_planned, plan_from_json, settled
@@ -99,6 +100,17 @@ class ModelFolder:
     def descriptions(self) -> dict[str, Path]:
         return describing_files(*(model.folder for model in (self.base, self) if model))
 
+    def described(self, file: str) -> dict[str, Any]:
+        return read_json(path) if (path := self.descriptions.get(file)) else {}
+
+    @cached_property
+    def stop_tokens(self) -> list[int]:
+        """The tokenizer's, and then those of the generation config and of the model's."""
+        named = [self.tokenizer.eos_token_id, self.described("generation_config.json").get("eos_token_id")]
+        named += [getattr(config, "eos_token_id", None) for config in (self.config, self.config.get_text_config())]
+        ids = [index for each in named for index in (each if isinstance(each, list) else [each])]
+        return [index for index in dict.fromkeys(ids) if isinstance(index, int) and 0 <= index < len(self.tokenizer)]
+
     def save_config_and_tokenizer(self, folder: Path, config: Any) -> None:
         copy_descriptions(self.descriptions, folder, config, type(self.layout.published).__name__)
 
@@ -111,8 +123,13 @@ class ModelFolder:
         """The layers to which `plan` gives a format that this model was published in."""
         return [name for name, spec in plan.weights.items() if self.packing and spec in self.packing.specs]
 
+    @cached_property
+    def identity(self) -> str:
+        self.check_files()
+        return identity_of_weights(self.folder) + (self.base.identity if self.base else "")
+
     def fingerprint(self) -> str:
-        """Tells this model from another at the same path. It samples a few weights, since hashing all takes minutes."""
+        """What release 0.1 knew its input by."""
         names = list(self.projections)
         samples = [self.read(f"{name}.weight")[:4] for name in (names[0], names[len(names) // 2], names[-1])]
         sampled = b"".join(sample.double().contiguous().numpy().tobytes() for sample in samples)
@@ -204,6 +221,14 @@ def _adapter_base(folder: Path, access: Access) -> ModelFolder:
     return base
 
 
+def _check_frozen(checkpoint: ModelFolder, place: str, is_same: bool) -> None:
+    if not is_same:
+        problem = (
+            f"{checkpoint.folder} holds an adapter, and the weights in {place} are not those that it was trained on."
+        )
+        raise UserError(f"{problem} Put those back, or use the finished stage.")
+
+
 def _checkpoint_weights(model: ModelFolder) -> Weights:
     if not model.is_known_whole:
         check_whole(model.folder)
@@ -215,12 +240,17 @@ def _checkpoint_weights(model: ModelFolder) -> Weights:
     if "model" in where:
         as_released = model.record["stages"][-1]["flags"].get("reads_as_released", True)
         access = replace(model.access, reads_as_released=as_released)
-        base = open_model(where["model"], access, f"{model.folder}'s base model", where["revision"]).weights
-        frozen = base.read
+        source = open_model(where["model"], access, f"{model.folder}'s base model", where["revision"])
+        recorded = where.get("identity") or model.record["stages"][-1]["flags"]["input_fingerprint"]
+        _check_frozen(
+            model, source.name, recorded == (source.identity if "identity" in where else source.fingerprint())
+        )
+        base, frozen = source.weights, source.read
     elif where and not (start := model.folder.parent / where["folder"]).is_dir():
         raise UserError(f"{model.folder} holds an adapter, whose frozen weights belong in {start}. Copy that too.")
     elif where:
         frozen = TensorFiles(start).read
+        _check_frozen(model, str(start), where.get("identity") in (None, identity_of_weights(start)))
 
     def read(name: str) -> Tensor:
         if name not in aliases and name.removesuffix(".weight") in aliases:  # bare experts that the run left alone

@@ -66,7 +66,7 @@ def new_checkpoint(final: Path, shards: dict[str, Tensor], unsharded: Any) -> It
 
     def complete(checksums: list[dict[str, int]]) -> None:
         write_json(draft / MANIFEST, manifest | {"checksums": dict(ChainMap(*checksums))})
-        remove(final.parent, final.name)
+        remove(final)
         draft.replace(final)
 
     try:

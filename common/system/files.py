@@ -19,16 +19,15 @@ _LOCK = ".lock"
 _held: dict[Path, filelock.BaseFileLock] = {}
 
 
-def remove(folder: Path, *patterns: str) -> None:
+def remove(path: Path) -> None:
     """A folder is renamed before it is emptied, so that a kill cannot leave half of one under its real name."""
-    for path in [path for pattern in patterns for path in folder.glob(pattern)]:
-        if path.is_dir() and not path.is_symlink():
-            doomed = folder / ".removed.partial"
-            if path != doomed:
-                shutil.rmtree(doomed, ignore_errors=True)
-            shutil.rmtree(path.replace(doomed))
-        else:
-            path.unlink(missing_ok=True)
+    if path.is_dir() and not path.is_symlink():
+        doomed = path.with_name(".removed.partial")
+        if path != doomed:
+            shutil.rmtree(doomed, ignore_errors=True)
+        shutil.rmtree(path.replace(doomed))
+    else:
+        path.unlink(missing_ok=True)
 
 
 def sync(path: Path) -> Path:

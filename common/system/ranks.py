@@ -6,6 +6,7 @@ import errno
 import gc
 import json
 import os
+import re
 import signal
 import sys
 import threading
@@ -240,9 +241,13 @@ def _explain(error: Exception) -> str | None:
         return text
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in text:
         return _OUT_OF_MEMORY
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+    code = error.errno if isinstance(error, OSError) else None
+    from_rust = re.search(r"\(os error (\d+)\)", text)  # tokenizers and safetensors raise plain exceptions
+    if (int(from_rust[1]) if from_rust else code) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         fix = "free some space, or lower --save_total_limit, and run the same command."
         return f"the disk is full ({text}). Earlier checkpoints are whole: {fix}"
+    if isinstance(error, UnicodeEncodeError):
+        return f"this locale's encoding, {error.encoding}, cannot hold {error.object!a:.200}. Set LC_ALL=C.UTF-8."
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}. Check the path and its permissions."
     if isinstance(error, RuntimeError) and "gloo/transport" in text and "Timed out" in text:

@@ -1,9 +1,9 @@
 """Text files as editors and spreadsheets save them, and the YAML or JSON of config, rule and recipe files."""
 
 import codecs
+import io
 import json
 import re
-from collections.abc import Iterable
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -16,47 +16,30 @@ MAX_SETTINGS_BYTES = 4 << 20
 MAX_NESTING = 64
 MAX_SETTINGS_VALUES = 1_000_000
 
-# UTF-32's mark begins with UTF-16's, so it comes first.
-_BYTE_ORDER_MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32", codecs.BOM_UTF8: "utf-8-sig"}
-_BYTE_ORDER_MARKS |= {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
-_STRAY_BYTE = re.compile("[\udc80-\udcff]")  # what errors="surrogateescape" makes of a byte that is not UTF-8
 
+def detect_encoding(content: bytes, origin: str, fix: str) -> tuple[str, str]:
+    """And a remark, unless it is Unicode: nothing tells one code page from another reliably."""
+    if content.isascii() and b"\0" not in content:  # `make gpu-check` runs without chardet
+        return "utf-8", ""
+    import chardet
 
-def detect_encoding(blocks: Iterable[bytes], origin: str, fix: str = "Save it as UTF-8.") -> str:
-    """The encoding of a file, given its bytes in blocks: by its mark, else UTF-16, UTF-8 or Windows-1252."""
-    blocks = iter(blocks)
-    head = next(blocks, b"")
-    for mark, encoding in _BYTE_ORDER_MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    # Spaces, digits and line ends put a zero in every other byte of UTF-16, and none in the bytes between.
-    even, odd = head[0:4096:2].count(0), head[1:4096:2].count(0)
-    if max(even, odd) > 4 * min(even, odd) + len(head[:4096]) // 40:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    if head[:4096].count(0) > 2 + len(head[:4096]) // 1000:
+    encoding = chardet.detect(content, encoding_era=chardet.EncodingEra.MODERN_WEB, max_bytes=len(content))["encoding"]
+    if not encoding:
         raise UserError(f"{origin} is a binary file, not text. {fix}")
-    decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
-    line, first_stray_line, stray, sound, in_runs = 1, 0, 0, 0, 0
-    for block in chain([head], blocks, [b""]):
-        text = decoder.decode(block, final=not block)
-        if not text.isascii():
-            found = len(_STRAY_BYTE.findall(text))
-            if found and not stray:
-                first_stray_line = line + _STRAY_BYTE.split(text, 1)[0].count("\n")
-            stray += found
-            sound += len(text) - len(text.encode("ascii", "ignore")) - found
-            in_runs += sum(map(len, re.findall(rb"[\x80-\xff]{4,}", block))) if found else 0
-        line += text.count("\n")
-    if not stray:
-        return "utf-8"
-    # Western text has lone accents. Whole words of high bytes are Cyrillic, Greek or Asian, in a code page that the
-    # bytes do not reveal; stray bytes beside sound UTF-8 are damage. Reading either as Windows-1252 would garble it.
-    if in_runs > stray // 4 or sound > stray // 20:
-        raise UserError(f"{origin}, line {first_stray_line}: this is not UTF-8, nor Western Windows text. {fix}")
-    return "cp1252"
+    if re.match("utf|ascii", codecs.lookup(encoding).name):
+        return "utf-8" if encoding == "ascii" else encoding, ""
+    lines = enumerate(io.TextIOWrapper(io.BytesIO(content), encoding, "replace"), 1)
+    number, line = next(((number, line.strip()) for number, line in lines if not line.isascii()), (1, ""))
+    start = max(next((at for at, character in enumerate(line) if not character.isascii()), 0) - 60, 0)
+    shown = f"line {number} then reads {line[start : start + 160]!r}"
+    return encoding, f"{origin} is not Unicode, and was taken to be {encoding}; {shown}. {fix.removesuffix('.')}"
 
 
 def read_settings(path: str | Path) -> Any:
+    return parse_settings(read_settings_text(path), str(path))
+
+
+def read_settings_text(path: str | Path) -> str:
     try:
         with open(path, "rb") as file:
             content = file.read(MAX_SETTINGS_BYTES + 1)
@@ -64,11 +47,15 @@ def read_settings(path: str | Path) -> Any:
         raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     if len(content) > MAX_SETTINGS_BYTES:
         raise UserError(f"{path} is larger than the {MAX_SETTINGS_BYTES >> 20} MB that settings may take. Wrong file?")
-    encoding = detect_encoding([content], str(path))
+    encoding, remark = detect_encoding(content, str(path), "If that is wrong, save it as UTF-8.")
+    if remark:
+        from .ranks import warn  # it imports torch, which --help does without
+
+        warn(f"{remark}.")
     try:
-        return parse_settings(re.sub("\r\n?", "\n", content.decode(encoding)), str(path))
+        return re.sub("\r\n?", "\n", content.decode(encoding).removeprefix("\ufeff"))
     except UnicodeDecodeError as error:
-        raise UserError(f"{path}: byte {error.start} is not valid {encoding}. Save it as UTF-8.") from None
+        raise UserError(f"{path}: byte {error.start} is not valid {encoding.lower()}. Save it as UTF-8.") from None
 
 
 def parse_settings(text: str, origin: str) -> Any:
@@ -123,6 +110,12 @@ class _SettingsLoader(yaml.SafeLoader):
         except (ValueError, LookupError, AttributeError):  # as from `!!int x`
             problem = f"{str(node.value)[:40]!r} is not a valid {node.tag.rpartition(':')[2]}"
             raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
+
+
+# llm-compressor saves this for a field that was not given.
+_SettingsLoader.add_constructor(
+    "tag:yaml.org,2002:python/object/apply:llmcompressor.sentinel.Sentinel", lambda *_: None
+)
 
 
 def _children(node: yaml.Node) -> list[yaml.Node]:

@@ -9,7 +9,8 @@ from typing import Any
 from ..model.language_model import LanguageModel
 from ..system.checkpoint_files import MANIFEST, StateFiles, list_checkpoints, new_checkpoint
 from ..system.errors import UserError
-from ..system.files import read_json, remove
+from ..system.files import read_json
+from ..system.ownership import remove_checkpoint
 from ..system.ranks import on_main, say
 from ..system.shards import Optimizers, optimizer_state, restore_optimizers
 
@@ -51,7 +52,8 @@ def save_checkpoint(where: Checkpoints, model: LanguageModel, optimizers: Optimi
         """The best counts towards the limit, and the newest stays whatever the limit."""
         steps = [step for step in list_checkpoints(where.folder) if step <= progress.step]
         spare = [f"checkpoint-{step}" for step in steps if step not in (progress.step, progress.best_step)]
-        remove(where.folder, *spare[: max(len(steps) - where.limit, 0) if where.limit else 0])
+        for name in spare[: max(len(steps) - where.limit, 0) if where.limit else 0]:
+            remove_checkpoint(where.folder / name)
 
     on_main(remove_old)
     say(f"Saved {final}.")

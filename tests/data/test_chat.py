@@ -62,10 +62,10 @@ def learned(data):
     [
         (CHAT_TEMPLATE, "{}<|im_end|>", "{}<|im_end|>"),
         (MARKERS, "{}<|im_end|>", "{}<|im_end|>"),
-        (ALWAYS_PROMPTS, "{}<|im_end|>", "{}<|im_end|>"),
+        (ALWAYS_PROMPTS, "{}<|im_end|>", "\n{}<|im_end|>"),  # Jinja drops the prompt's last line end
         (THINKS_LAST, "{}<|im_end|>", "<think></think>{}<|im_end|>"),
         (ENDS_DIFFERENTLY, "{}<|im_end|>", "{}<|endoftext|>"),
-        (NO_END_OF_TURN, "{}<|endoftext|>", "{}<|im_end|>"),
+        (NO_END_OF_TURN, "{}<|endoftext|>", "<|im_start|>{}<|im_end|>"),  # it has no generation prompt
         (MOVES_SYSTEM, "{}<|im_end|>", "{}<|im_end|>"),
         (ENDS_IN_WORDS, "{}</turn>", "{}</turn>"),
         (None, "{}<|im_end|>", "{}<|im_end|>"),

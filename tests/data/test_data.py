@@ -322,6 +322,7 @@ def test_a_stream_reports_what_it_meets_later(tmp_path, capsys):
     path = numbered(tmp_path / "rows.jsonl", 10)
     path.write_text(path.read_text() + '{"text": ""}\n{"text": ""}\nbroken')
     data = prepare(tmp_path, path, streaming=True)
-    with pytest.raises(UserError, match="line 13: not valid JSON"):
-        list(data.stream(0))
-    assert capsys.readouterr().err.count("left out for being empty") == 1
+    list(islice(data.stream(0), 12))
+    said = capsys.readouterr().err
+    assert "line 13: not valid JSON" in said
+    assert said.count("left out for being empty") == 1

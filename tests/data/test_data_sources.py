@@ -28,7 +28,7 @@ from test_data import numbered, numbers, prepare
 from tiny import write_jsonl
 
 from common.data import sources
-from common.data.rows import Conversation, LeftOut, parse_row
+from common.data.rows import Conversation, LeftOut, Remark, parse_row
 from common.model.batch import Document
 from common.system.errors import UserError
 
@@ -53,7 +53,7 @@ def zipped(*names):
 def read(path, content, encoding=None):
     path.write_bytes(content.encode() if isinstance(content, str) else content)
     records = sources.read_source(sources.find_source(str(path), None, None, False, None), (), encoding, None, False)
-    return [record for _, record in records if not isinstance(record, LeftOut)]
+    return [record for _, record in records if not isinstance(record, LeftOut | Remark)]
 
 
 SAME_ROWS = {
@@ -107,7 +107,6 @@ BAD_FILES = {
     "twice.csv": ("text,text\na,b\n", "line 1: .*same name"),
     "wide.csv": ('prompt,completion\n"a\nb",c\na,b,c\n', "line 4: the row has 3 cells and the header 2"),
     "quote.csv": ('prompt,completion\na,"b\nc,d\n', "line 2: a quote is not closed"),
-    "cyrillic.txt": (("a\n" + "привет").encode("cp1251"), "line 2: .*--encoding"),
     "cut.jsonl.gz": (gzip.compress(JSONL.encode())[:-9], "Check that it is whole"),
     "cut.parquet": (b"PAR1", "Check that it is whole"),
     "book.xlsx": (zipped("a.xml", "b.xml"), "Save it as CSV"),
@@ -138,6 +137,7 @@ def test_a_missing_file_is_named(tmp_path):
 @pytest.mark.parametrize(("name", "start"), [("a.jsonl", '{"text": "'), ("a.csv", "text\n"), ("b.csv", 'text\n"\n')])
 def test_a_huge_row_is_refused_without_reading_it(tmp_path, monkeypatch, name, start):
     monkeypatch.setattr("common.data.files.MAX_ROW_CHARACTERS", 100_000)
+    monkeypatch.setattr("common.data.files._BYTES_TO_DETECT", 100_000)
     (tmp_path / name).write_text(start + "a" * 30_000_000)
     tracemalloc.start()
     with pytest.raises(UserError, match="a row is longer than"):
@@ -168,13 +168,13 @@ def test_random_rows_come_back_and_damage_is_refused_by_name_or_stays_local(tmp_
         damaged = content[:at] + rng.randbytes(rng.randrange(3)) + content[at + rng.randrange(9) :]
         try:
             found = read(tmp_path / name, damaged)
-            prepare(tmp_path, tmp_path / name)
+            summary = prepare(tmp_path, tmp_path / name).summary
         except UserError as error:
             assert name in str(error)
             refused += 1
         else:  # a few bytes touch two rows at most; in UTF-16 an odd number shifts all that follow
             is_shifted = content.startswith(b"\xff\xfe") and (len(damaged) - len(content)) % 2
-            assert is_shifted or sum(row not in found for row in rows) <= 2
+            assert is_shifted or "--encoding" in summary or sum(row not in found for row in rows) <= 2
     assert 20 < refused < 130
 
 

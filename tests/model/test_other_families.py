@@ -50,7 +50,9 @@ def test_it_trains_and_exports_as_trained(family, text, scored, scored_rows, tmp
     assert plain_loss(served, scored_rows) == pytest.approx(metrics(out)["final"]["loss"], rel=2e-3)
 
     towers = {name: tensor for name, tensor in tensors(model).items() if "vis" in name or "projector" in name}
-    assert bool(towers) == (family in ("gemma3", "mistral3", "molmo2", "qwen3_5")) == ("Passed through" in result.stdout)
+    assert (
+        bool(towers) == (family in ("gemma3", "mistral3", "molmo2", "qwen3_5")) == ("Passed through" in result.stdout)
+    )
     for written in (tensors(out), tensors(tmp_path / "export")):
         assert all(torch.equal(written[name], towers[name]) for name in towers)
 

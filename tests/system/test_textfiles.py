@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 from common.system.errors import UserError
-from common.system.textfiles import MAX_SETTINGS_BYTES, detect_encoding, parse_settings, read_settings
+from common.system.textfiles import MAX_SETTINGS_BYTES, parse_settings, read_settings
 
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
@@ -16,22 +16,21 @@ def test_any_encoding_and_line_end(tmp_path, encoding, line_end):
     assert read_settings(path) == {"output_dir": "Größe “5 €”", "seed": 3}
 
 
-def test_a_character_may_span_blocks():
-    content = "naïve 日本語".encode()
-    assert detect_encoding([bytes([byte]) for byte in content], "file") == "utf-8"
+def test_a_code_page_is_read_and_named(tmp_path, capsys):
+    (tmp_path / "run.yaml").write_bytes("seed: 1\noutput_dir: привет всем, как дела".encode("cp1251"))
+    assert read_settings(tmp_path / "run.yaml")["output_dir"] == "привет всем, как дела"
+    assert "1251; line 2 then reads" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (("one\n" + "привет всем").encode("cp1251"), "line 2: this is not UTF-8"),
-        ("one\n日本語のテキスト".encode("shift_jis"), "line 2: this is not UTF-8"),
-        ("café\n\n".encode() + b"caf\xe9", "line 3: this is not UTF-8"),
+        ("café\n\n".encode() + b"caf\xe9", "byte 10 is not valid utf-8"),
         (b"PK\x03\x04\x00\x00\x00\x00", "binary"),
         ("a: 1".encode("utf-16")[:-1], "not valid utf-16"),
         (b"#" * (MAX_SETTINGS_BYTES + 1), "larger than"),
     ],
-    ids=["cyrillic", "japanese", "damaged", "binary", "cut", "huge"],
+    ids=["damaged", "binary", "cut", "huge"],
 )
 def test_unclear_files_are_refused(tmp_path, content, message):
     (tmp_path / "run.yaml").write_bytes(content)
