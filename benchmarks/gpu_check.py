@@ -101,8 +101,12 @@ def exported(folder, source, format_name):
     return "the stage's codes"
 
 
+# Of llama.cpp's types, one with uneven levels and one with offsets. The others round as these or as integers do.
+WEIGHTS = {name: spec for name, spec in WEIGHT_FORMATS.items() if not spec.grid.in_gguf or name in ("IQ4_NL", "Q4_K")}
+
+
 def in_every_format(tensor, scales):
-    weights = [quantize_weight(tensor, spec, *scales[name]) for name, spec in WEIGHT_FORMATS.items()]
+    weights = [quantize_weight(tensor, spec, *scales[name]) for name, spec in WEIGHTS.items()]
     outer = tensor.new_full((1,), 2.0**-8)
     return weights + [
         quantize_input(tensor, s, outer if s.is_calibrated_input else None) for s in INPUT_FORMATS.values()
@@ -111,8 +115,8 @@ def in_every_format(tensor, scales):
 
 def same_codes():
     tensor = torch.randn(256, 256, generator=torch.Generator().manual_seed(0)).bfloat16()
-    scales = {name: find_scales(tensor, spec, None)[:2] for name, spec in WEIGHT_FORMATS.items()}
-    names = [*(f"{name}_W" for name in WEIGHT_FORMATS), *(f"{name}_A" for name in INPUT_FORMATS)]
+    scales = {name: find_scales(tensor, spec, None)[:2] for name, spec in WEIGHTS.items()}
+    names = [*(f"{name}_W" for name in WEIGHTS), *(f"{name}_A" for name in INPUT_FORMATS)]
     set_compiling(False)
     expected = in_every_format(tensor, scales)
     scales = {name: [t if t is None else t.to(device()) for t in both] for name, both in scales.items()}

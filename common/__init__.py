@@ -1,8 +1,11 @@
 """What the scripts use. These names are a promise: programs that use them keep working in later releases."""
 
+import codecs
 import io
+import locale
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -32,6 +35,9 @@ def __getattr__(name: str) -> Any:
 
 def launch(main: Callable[[], None]) -> None:
     """Run `main` as a job: join the other ranks, stop on signals, and turn a failure into one message and an exit."""
+    if codecs.lookup(locale.getencoding()).name == "ascii":
+        with suppress(locale.Error):  # torch reads files of its own, which are UTF-8, in the locale's encoding
+            locale.setlocale(locale.LC_CTYPE, "C.UTF-8")
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # an ASCII locale cannot show every row or path
             stream.reconfigure(errors="backslashreplace")

@@ -104,8 +104,10 @@ def _remove_entry(path: Path) -> None:
         return _remove_if_empty(path)
     inside = next((inside for name, inside in _FOLDERS.items() if re.fullmatch(name, path.name)), None)
     with suppress(OSError, ValueError, KeyError):  # a checkpoint lists its files; a damaged one goes whole
-        listed = json.loads((path / "checkpoint.json").read_bytes())["checksums"]
-        inside = "|".join(map(re.escape, ["checkpoint.json", *listed]))
+        manifest = json.loads((path / "checkpoint.json").read_bytes())
+        copied = manifest["record"]["stages"][-1]["flags"].get("files", _DESCRIPTIONS)
+        listed = "|".join(map(re.escape, ["checkpoint.json", *manifest["checksums"], *copied]))
+        inside = rf"({listed})(/.*)?|adapter_model/({_FOLDERS['adapter_model']})"
     files = [file for file in path.rglob("*") if file.is_symlink() or not file.is_dir()] if inside else []
     own = [
         f for f in files if not f.is_symlink() and re.fullmatch(f"{inside}|{DRAFTS}", f.relative_to(path).as_posix())

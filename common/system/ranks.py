@@ -246,8 +246,8 @@ def _explain(error: Exception) -> str | None:
     if (int(from_rust[1]) if from_rust else code) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         fix = "free some space, or lower --save_total_limit, and run the same command."
         return f"the disk is full ({text}). Earlier checkpoints are whole: {fix}"
-    if isinstance(error, UnicodeEncodeError):
-        return f"this locale's encoding, {error.encoding}, cannot hold {error.object!a:.200}. Set LC_ALL=C.UTF-8."
+    if isinstance(error, UnicodeEncodeError | UnicodeDecodeError) and error.encoding == "ascii":
+        return f"this locale has only ASCII, which cannot hold {error.object!a:.200}. Set LC_ALL=C.UTF-8."
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}. Check the path and its permissions."
     if isinstance(error, RuntimeError) and "gloo/transport" in text and "Timed out" in text:

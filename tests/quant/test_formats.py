@@ -67,7 +67,7 @@ def per_weight(scale, spec):
     return scale.repeat_interleave(rows, 0).repeat_interleave(columns, 1)[: SHAPE[0], : SHAPE[1]]
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", [name for name, grid in FORMATS.items() if not grid.in_gguf])
 def test_rounding_agrees_with_torch_and_a_search_of_the_grid(name):
     torch.manual_seed(0)
     grid = FORMATS[name]
@@ -143,7 +143,7 @@ def test_weight_codes_agree_with_gguf_on_its_own_scales(name, block_type):
 
 
 @pytest.mark.parametrize("columns", [32, 40, 96])
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", [name for name, grid in FORMATS.items() if not grid.in_gguf])
 def test_packing_agrees_with_compressed_tensors_and_comes_back(name, columns):
     torch.manual_seed(0)
     spec, grid = Spec(name, "channel"), grid_of(name)
@@ -231,3 +231,11 @@ def test_gradients_pass_straight_through_and_frozen_codes_give_the_true_one():
     log_scale.grad = None
     dequantize(torch.tensor([[1.0, -2, 7], [3, 0, 0]]), spec, learned_scale(scale, log_scale, spec)).sum().backward()
     assert log_scale.grad.flatten().tolist() == [3.0, 0.75]
+
+
+def test_an_uneven_grid_rounds_to_its_nearest_level_compiled_or_not():
+    grid, x = FORMATS["IQ4_NL"], torch.arange(-140, 140, 0.25)
+    levels = torch.tensor(grid.levels).float()
+    nearest = levels[(x[:, None] - levels).abs().argmin(-1)]
+    assert torch.equal(round_to_grid(x, grid), nearest)
+    assert torch.equal(torch.compile(round_to_grid, backend="eager", fullgraph=True)(x, grid), nearest)

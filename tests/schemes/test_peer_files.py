@@ -67,7 +67,7 @@ def test_a_modelopt_recipe_with_imports(recipe, llama, text, tmp_path):
         ("parts/weights", "parts/gone", "imports parts/gone"),
         ("parts/weights", "general/recipe", "circle"),
         ("$import: cache", "$import: other", "not among its imports"),
-        ("*block_sparse_moe*weight_quantizer", "*[qkv]_bmm_quantizer", "has no \\[qkv\\]_bmm_quantizer"),
+        ("*block_sparse_moe*weight_quantizer", "*softmax_quantizer", "has no softmax_quantizer"),
         ("metadata:", "auto_quantize:", "--target_size"),
     ],
 )

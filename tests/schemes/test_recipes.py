@@ -160,7 +160,7 @@ def test_the_most_specific_group_wins_and_gptq_uses_it():
         (recipe(MagnitudePruning={"targets": Q, "init_sparsity": 0, "final_sparsity": 0.5}), "end is missing"),
         (recipe(OutputDistillation={"targets": BLOCKS}), "square_head"),
         (recipe(GPTQ={}), "needs a `scheme`"),
-        (recipe(GPTQ={"scheme": "W5A16"}), "'W5A16' is not supported"),
+        (recipe(GPTQ={"scheme": "W7A16"}), "'W7A16' is not supported"),
         (recipe(GPTQ={"scheme": "W4A16", "ignore": "re:.*"}), "leaves nothing"),
         (recipe(GPTQ=group(weights={"group_size": 64, "actorder": "group"})), "weights: actorder 'group'"),
         (recipe(GPTQ=group(input_activations={"symmetric": False})), "Inputs are symmetric"),
@@ -173,7 +173,7 @@ def test_refusals(value, message):
 
 def test_all_stages_and_arguments_are_checked_without_a_model():
     good = recipe(ConstantPruning={"targets": Q})
-    with pytest.raises(UserError, match="two_stage: unknown modifier 'Bad'"):
+    with pytest.raises(UserError, match="two_stage: nanoqat has no modifier 'Bad'"):
         read_recipe(good | {"two_stage": {"a_modifiers": {"Bad": {}}}}, [], "one")
     with pytest.raises(UserError, match="Its stages are one"):
         read_recipe(good, [], "two")
