@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ..storage.hub import Access
-from ..storage.model_folder import ModelFolder, open_model
+from ..storage.model_folder import open_model
 from ..system.errors import UserError
 from ..system.ranks import on_main, together
 from .flags import Settings
@@ -14,7 +14,7 @@ from .resuming import check_same_inputs
 from .run import Run
 
 
-def identities(run: Run, earlier: dict[str, Any] | None) -> dict[str, Any]:
+def identities(run: Run) -> dict[str, Any]:
     """For run.json. The original is checked against what the chain's first stage recorded."""
     models = {"input": run.input, "original": run.original, "teacher": run.teacher}
     if run.original is run.input:
@@ -24,11 +24,7 @@ def identities(run: Run, earlier: dict[str, Any] | None) -> dict[str, Any]:
     if first and found.get("original", first) != first:
         problem = f"{run.original.name} is not the model that {run.input.name} was made from: its weights differ."
         raise UserError(f"{problem} Give that one with --original_model.")
-    return {"identities": found} | _as_released(run.input, earlier)
-
-
-def _as_released(model: ModelFolder, earlier: dict[str, Any] | None) -> dict[str, str]:
-    return {"input_fingerprint": on_main(model.fingerprint)} if earlier and "input_fingerprint" in earlier else {}
+    return {"identities": found, "input_fingerprint": on_main(run.input.fingerprint)}
 
 
 def check_finished(flags: Settings, earlier: dict[str, Any]) -> None:
@@ -39,7 +35,7 @@ def check_finished(flags: Settings, earlier: dict[str, Any]) -> None:
         if name and on_main(Path(name).is_dir):
             model = together(partial(open_model, name, flags.picked(Access)))
             found["identities"][role] = on_main(partial(getattr, model, "identity"))
-            found |= _as_released(model, earlier) if role == "input" else {}
+            found |= {"input_fingerprint": on_main(model.fingerprint)} if role == "input" else {}
     check_same_inputs(found, earlier)
     sources = [*flags.dataset, *flags.eval_dataset]
     are_here = on_main(lambda: all(Path(name).exists() for name in sources))

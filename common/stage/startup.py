@@ -64,13 +64,13 @@ def open_run(script_flags: ModelFlags, recipe: StageRecipe | None = None) -> Run
     if not (asked.recipe and Path(asked.model_name_or_path).parent == folder / "stages"):  # a recipe's own stages
         on_main(lambda: check_output_dir(asked.output_dir, inputs, asked.overwrite_output_dir))
     earlier = on_main(lambda: resuming.earlier_settings(asked))
-    on_main(lambda: refuse_foreign_files(folder, OF_A_RUN))
     flags = resuming.as_begun(asked, earlier) if earlier else asked
     if earlier and on_main((folder / "nanoqat.json").exists) and not flags.overwrite_output_dir:
         check_finished(flags, earlier)
         say(f"{folder} is already finished; --overwrite_output_dir would run it again.")
         say(closing_words(folder, read_json(folder / "metrics.json")))
         return None
+    on_main(lambda: refuse_foreign_files(folder, OF_A_RUN))
     if earlier:
         resuming.check_same_batch(flags, earlier)
 
@@ -190,7 +190,7 @@ def _open_original_and_teacher(flags: Settings, model: ModelFolder) -> tuple[Mod
 
 
 def _claim_folder(run: Run, earlier: dict[str, Any] | None) -> Run:
-    settings, checkpoint = run.settings | identities(run, earlier) | {"files": sorted(run.input.descriptions)}, None
+    settings, checkpoint = run.settings | identities(run) | {"files": sorted(run.input.descriptions)}, None
     if earlier:
         resuming.check_same_inputs(settings, earlier)
         checkpoint = resuming.checkpoint_to_resume(run.flags, run.folder)

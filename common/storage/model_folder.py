@@ -129,7 +129,7 @@ class ModelFolder:
         return identity_of_weights(self.folder) + (self.base.identity if self.base else "")
 
     def fingerprint(self) -> str:
-        """What release 0.1 knew its input by."""
+        """What release 0.1 knew its input by, and run.json still has."""
         names = list(self.projections)
         samples = [self.read(f"{name}.weight")[:4] for name in (names[0], names[len(names) // 2], names[-1])]
         sampled = b"".join(sample.double().contiguous().numpy().tobytes() for sample in samples)
