@@ -18,11 +18,11 @@ ROOT = Path(__file__).resolve().parent.parent
 LENGTH, CALIBRATION_ROWS, SCORED_ROWS = 512, 32, 8
 MODELS = {  # ours are names or sizes for --target_size; then llama.cpp's
     "HuggingFaceTB/SmolLM2-135M-Instruct": (
-        ("88MB", "Q4_K_S"),
+        ("88MB", "Q4_K_S", "Q5_K_M"),
         ("IQ3_M", "Q3_K_M", "IQ4_XS", "Q4_K_S", "Q4_K_M", "Q5_K_M"),
     ),
     "openai-community/gpt2": (
-        ("67MB", "Q3_K_M", "Q4_K_M", "Q5_K_M"),
+        ("67MB", "Q3_K_S", "Q3_K_M"),
         ("IQ3_XXS", "IQ3_M", "Q3_K_M", "IQ4_XS", "Q4_K_M", "Q5_K_M"),
     ),
 }
