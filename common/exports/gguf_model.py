@@ -104,7 +104,9 @@ def write_header(model: CodedModel, path: Path, layout: dict[str, Slot]) -> None
     writer.add_file_type(gguf.LlamaFileType[label or FILE_TYPES[commonest]])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     add_settings(writer, config, {name: slot.shape for name, slot in layout.items()})
-    gguf_tokenizer.add_tokenizer(writer, model, layout["token_embd.weight"].shape[0])
+    of_its_processor = model.source.described("chat_template.json").get("chat_template")
+    rows, template = layout["token_embd.weight"].shape[0], model.tokenizer.chat_template or of_its_processor
+    gguf_tokenizer.add_tokenizer(writer, model.tokenizer, rows, model.source.stop_tokens, template)
     for name, slot in layout.items():
         shape = (len(slot.sources), *slot.shape) if EXPERT.search(slot.sources[0]) else slot.shape
         writer.add_tensor_info(name, shape, np.dtype("float32"), slot.bytes_per_source * len(slot.sources), slot.type)

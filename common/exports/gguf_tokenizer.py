@@ -7,7 +7,6 @@ from typing import Any
 from gguf import GGUFWriter, TokenType
 
 from ..system.errors import UserError
-from .coded_model import CodedModel
 
 # llama.cpp does not read a tokenizer's splitting patterns. It has its own, by name, and any other gives other tokens.
 _CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -53,9 +52,9 @@ def describe(tokenizer: Any) -> dict[str, Any]:
     return json.loads(tokenizer.backend_tokenizer.to_str())
 
 
-def add_tokenizer(writer: GGUFWriter, model: CodedModel, rows: int) -> None:
+def add_tokenizer(writer: GGUFWriter, tokenizer: Any, rows: int, stop_tokens: list[int], template: Any) -> None:
     """llama.cpp wants exactly one token for each of the embedding's rows."""
-    description = describe(tokenizer := model.tokenizer)
+    description = describe(tokenizer)
     rule = splitting_rule(description)
     by_id = {index: token for token, index in tokenizer.get_vocab().items()}
     added = {token["id"]: token for token in description["added_tokens"]}
@@ -87,14 +86,11 @@ def add_tokenizer(writer: GGUFWriter, model: CodedModel, rows: int) -> None:
     for role in ("bos", "unk", "pad"):
         if (index := getattr(tokenizer, f"{role}_token_id")) is not None and index < rows:
             getattr(writer, f"add_{role}_token_id")(index)
-    for role, index in zip(("eos", "eot", "eom"), model.source.stop_tokens, strict=False):
+    for role, index in zip(("eos", "eot", "eom"), stop_tokens, strict=False):
         getattr(writer, f"add_{role}_token_id")(index)
     ids = tokenizer("a")["input_ids"]
     writer.add_add_bos_token(ids[0] == tokenizer.bos_token_id)
     writer.add_add_eos_token(ids[-1] == tokenizer.eos_token_id)
-    template = tokenizer.chat_template or model.source.described("chat_template.json").get(
-        "chat_template"
-    )  # a processor's
     if isinstance(template, dict):
         template = [{"name": name, "template": text} for name, text in template.items()]
     if template:

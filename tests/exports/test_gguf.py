@@ -145,11 +145,13 @@ def by_name(name):
     )
 
 
-@pytest.mark.parametrize("name", ["gpt-2", "smollm", "llama-bpe", "qwen2", "tekken", "llama", "gemma"])
+@pytest.mark.parametrize(
+    "name", ["gpt-2", "smollm", "llama-bpe", "qwen2", "tekken", "gpt-4o", "qwen35", "llama", "gemma"]
+)
 def test_llama_cpp_gives_the_same_tokens(name, tmp_path):
     tokenizer = by_name(name)
     writer = gguf.GGUFWriter(tmp_path / "vocabulary.gguf", "llama")
-    gguf_tokenizer.add_tokenizer(writer, tokenizer, len(tokenizer) + 5)
+    gguf_tokenizer.add_tokenizer(writer, tokenizer, len(tokenizer) + 5, [tokenizer.eos_token_id], None)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.close()
@@ -181,10 +183,10 @@ def test_a_tokenizer_that_llama_cpp_lacks_is_refused(part, value):
 @pytest.mark.parametrize(
     ("family", "args", "message"),
     [
-        ("llama", ["NVFP4_W"], "--quant_cfg MXFP4_W"),
+        ("llama", ["NVFP4_W"], "--quant_cfg Q4_K_M"),
         ("llama", ["UINT4_W"], "asymmetric INT4"),
-        ("llama", ["INT4_W", "--group_size", 16], "groups that 32 divides"),
-        ("phi3", ["INT4_W"], "a phi3 model"),
+        ("llama", ["INT4_W", "--group_size", 16], "INT4 in groups of 16"),
+        ("cohere", ["INT4_W"], "a cohere model"),
         ("qwen3_moe", ["INT4_W"], "norm_topk_prob=False"),
     ],
 )

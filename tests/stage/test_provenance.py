@@ -99,7 +99,7 @@ def test_large_seeds_a_tilde_in_a_config_and_an_ascii_locale(llama, tmp_path):
     config.write_text(json.dumps({"dataset": "~/rows.jsonl", "output_dir": "~/out", "seed": 2**40}))
     ascii_only = {"HOME": str(tmp_path), "LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
     flags = ("calibrate.py", "--model_name_or_path", llama, "--config", config, *ROUND)
-    for more in (("--dry_run",), ()):
+    for more in (("--dry_run",), ("--torch_compile", "false")):
         done = subprocess.run(
             [sys.executable, *map(str, (*flags, *more))], cwd=ROOT, env=os.environ | ascii_only, capture_output=True
         )
