@@ -160,7 +160,7 @@ def weigh_layers(run: Run, low: Plan) -> dict[str, float]:
         model = load_sharded(
             empty_model(probe.config, run.input.access), probe.plan, read, flags.picked(Placement), trained
         )
-        rows = [[Document(ids, ids)] for ids in _rows(probe)]
+        rows = [[Document(ids, ids)] for ids in _rows(probe, unseen=True)]
         rows += rows[:1] * (-len(rows) % world_size())  # every rank takes part in every pass
         batches = batches_of_a_step([[row] for row in rows[rank() :: world_size()]], 0)
         shares = shares_of_kl(model, load_frozen(run.input, flags), run.input.read, batches)
@@ -213,8 +213,10 @@ def _restoring_codes(run: Run) -> Callable[[dict[str, Tensor], Findings], None]:
     return restore
 
 
-def _rows(run: Run) -> list[np.ndarray]:
-    rows = chosen_rows(run.data.for_calibration, run.flags.calib_size, run.flags.seed)
+def _rows(run: Run, unseen: bool = False) -> list[np.ndarray]:
+    """`unseen` takes the next as many of the user's, if there are: on its own rows a solved layer looks too good."""
+    size = run.flags.calib_size
+    rows = chosen_rows(run.data.for_calibration, size * (1 + unseen), run.flags.seed)[-size:]
     return rows + chosen_rows(run.data.own, run.flags.own_rows_beside(sum(map(len, rows))), run.flags.seed)
 
 
