@@ -55,7 +55,7 @@ class ChatTemplate:
             self.wants_parts = True  # content as a list of typed parts
             self.wants_parts = self._shows([_QUESTION, _MARKED_ANSWER], tools, 1)
         prompt = self.render([_QUESTION], tools, add_generation_prompt=True)
-        self.header = prompt[len(self.shared_start(prompt, self.render([_QUESTION], tools))) :]
+        self.header = prompt[len(self._shared_start(prompt, self.render([_QUESTION], tools))) :]
         self.closing = self._around_mark([_QUESTION, _MARKED_ANSWER], tools)[1]
         if not as_released and len(self.closing.split()) > _MOST_CLOSING_WORDS:
             problem = (
@@ -119,12 +119,12 @@ class ChatTemplate:
             else:
                 before, after = self._around_mark([*earlier, _MARKED_ANSWER, *later], tools)
                 closing = self.closing
-            start = len(before) if text.startswith(before) else len(self.shared_start(before, text))
+            start = len(before) if text.startswith(before) else len(self._shared_start(before, text))
             # What a template puts between its generation prompt and the answer, such as <think>, the model must write.
             if self.header and (at := text.rfind(self.header, end, start)) >= 0:
                 start = at + len(self.header)
             # The turn ends with what follows it whether or not the conversation goes on; else with the next token.
-            ending = self.shared_start(closing, after).rstrip() or self.end_of_turn.match(after)[0]  # type: ignore[index]
+            ending = self._shared_start(closing, after).rstrip() or self.end_of_turn.match(after)[0]  # type: ignore[index]
             if self.tokenizer.eos_token:  # some templates always go on to open another turn
                 ending = "".join(ending.partition(self.tokenizer.eos_token)[:2])
             end = length - len(after) + len(ending) if later or length == len(text) else len(text)
@@ -135,7 +135,7 @@ class ChatTemplate:
         is_missing = not self.closing.strip() and conversation.messages[-1]["role"] == "assistant"
         return (self.tokenizer.eos_token or "") if is_missing else ""
 
-    def shared_start(self, short: str, other: str) -> str:
+    def _shared_start(self, short: str, other: str) -> str:
         """The common prefix, never ending inside a special token."""
         differing = (each for each in self.symbol.finditer(short) if not other.startswith(each[0], each.start()))
         return next((short[: symbol.start()] for symbol in differing), short)

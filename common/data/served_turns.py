@@ -17,6 +17,7 @@ from .rows import Conversation, Message, is_learned
 # A user who wants answers with reasoning, or without, serves the model with one of these.
 _MODES: list[dict[str, Any]] = [{}, *({"enable_thinking": on, "thinking": on} for on in (False, True))]
 _MANY_TURNS = 32
+_EMPTY_THOUGHT = re.compile(r"(?<=<think>)(\s*)</think>\s*$")
 _OPEN_THOUGHT = re.compile(r"<([\w:]*think\w*)>\s*$")
 
 
@@ -79,9 +80,9 @@ def _with_last_turn_as_generated(
 
 def _for_a_thought(template: ChatTemplate, earlier: list[Message], tools: Any, usual: str) -> str:
     """Some prompts shut reasoning off with an empty thought, unless they are asked for it."""
-    asked = template.render(earlier, tools, add_generation_prompt=True, **_MODES[-1])
-    shut = re.compile(r"(?<=<think>)(\s*)</think>\s*$")
-    return shut.sub(r"\1", asked) if shut.search(usual) else usual
+    if not _EMPTY_THOUGHT.search(usual):
+        return usual
+    return _EMPTY_THOUGHT.sub(r"\1", template.render(earlier, tools, add_generation_prompt=True, **_MODES[-1]))
 
 
 def _thought_of(turn: Message) -> str:

@@ -24,7 +24,7 @@ def format_module(name: str) -> ModuleType:
 
 
 def usual_format(plan: Any) -> str:
-    return "gguf" if any(spec.grid.in_gguf for spec in plan.weights.values()) else "compressed-tensors"
+    return "gguf" if plan.has_gguf_types else "compressed-tensors"
 
 
 def expected_bytes(model: Any) -> int:

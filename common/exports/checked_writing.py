@@ -86,9 +86,9 @@ def write_checked(
         require_match(layer, value_checksum(decode(layer, {word: next(stored) for word in words})) == expected)
 
 
-def add_quantization_config(folder: Path, value: dict[str, Any]) -> None:
+def add_quantization_config(folder: Path, value: dict[str, Any], key: str = "quantization_config") -> None:
     path = folder / "config.json"
-    write_json(path, read_json(path) | {"quantization_config": value})
+    write_json(path, read_json(path) | {key: value})
 
 
 def float_codes(coded: CodedMatrix, spec: Spec) -> Tensor:

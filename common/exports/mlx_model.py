@@ -13,10 +13,9 @@ from ..quant.formats import Spec
 from ..quant.quantizers import dequantize, pack, to_fields, unpack
 from ..schemes.engines import LayerSpecs, name_some
 from ..system.errors import UserError
-from ..system.files import read_json, write_json
 from . import plain
 from .advice import lost_rounding, refuse_adapter
-from .checked_writing import Parts, each_tensor, write_checked
+from .checked_writing import Parts, add_quantization_config, each_tensor, write_checked
 from .coded_model import CodedMatrix, CodedModel
 
 GROUPS = (128, 64, 32)
@@ -68,7 +67,7 @@ def write(model: CodedModel, folder: Path) -> None:
     [(usual, _)] = Counter(tuple(each.items()) for each in (experts or settings).values()).most_common(1)
     others = {_module_in_mlx(name): each for name, each in settings.items() if each != dict(usual)}
     quantization: dict[str, Any] = dict(usual) | {"mode": "affine"} | others
-    write_json(folder / "config.json", read_json(folder / "config.json") | {"quantization": quantization})
+    add_quantization_config(folder, quantization, "quantization")
 
 
 def _module_in_mlx(name: str) -> str:

@@ -118,9 +118,10 @@ def is_beside_experts(model: Any, name: str) -> bool:
 def _is_router(model: Any, name: str) -> bool:
     """A matrix beside the experts, or the only one of a module that is beside them."""
     parent = name.rpartition(".")[0]
-    if not (is_beside_experts(model, parent) and isinstance(model.get_submodule(name), nn.Linear)):
-        return is_beside_experts(model, name)
-    return is_beside_experts(model, name) or sum(p.ndim > 1 for p in model.get_submodule(parent).parameters()) == 1
+    if is_beside_experts(model, name):
+        return True
+    is_nested = is_beside_experts(model, parent) and isinstance(model.get_submodule(name), nn.Linear)
+    return is_nested and sum(p.ndim > 1 for p in model.get_submodule(parent).parameters()) == 1
 
 
 def text_size(model: Any) -> int:

@@ -78,6 +78,7 @@ class LanguageModel(nn.Module):
         super().__init__()
         self.model, self.layers, self.plan = model, layers, plan
         self.ends = find_decoder(model), find_head(model)  # in a tuple, so that they do not become children
+        self.wrappers = wrappers_of(model)
         self.is_frozen = not any(parameter.requires_grad for parameter in model.parameters())
         self.units: list[Any] = []
         self.tensors: dict[str, Tensor] = {}  # sharded parameters and saved buffers, each once
@@ -97,7 +98,7 @@ class LanguageModel(nn.Module):
     def train(self, mode: bool = True) -> "LanguageModel":
         """A wrapper is never told: in training it may insist on knowing which tokens stand for pictures."""
         super().train(mode)
-        for wrapper in wrappers_of(self.model):
+        for wrapper in self.wrappers:
             wrapper.training = False
         return self
 

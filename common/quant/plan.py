@@ -58,6 +58,10 @@ class Plan:
     def is_quantized(self) -> bool:
         return bool(self.weights or self.inputs or self.kv)
 
+    @property
+    def has_gguf_types(self) -> bool:
+        return any(spec.grid.in_gguf for spec in self.weights.values())
+
     def has_adapter(self, layer: str) -> bool:
         return self.adapter is not None and layer in self.adapter.layers
 

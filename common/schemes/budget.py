@@ -27,7 +27,7 @@ class Option(NamedTuple):
 
 def options_for(plan: Plan, sites: dict[str, Site], fixed: list[str], dtype: torch.dtype) -> list[list[Option]]:
     """For each set of layers that must have one format, the formats of the plan's kind, from small to large."""
-    together, is_gguf = defaultdict(list), any(spec.grid.in_gguf for spec in plan.weights.values())
+    together, is_gguf = defaultdict(list), plan.has_gguf_types
     for name in (name for name in plan.weights if name not in fixed):
         fused = None if is_gguf else FUSED.search(name)
         key = (name[: fused.start()], fused.lastgroup) if fused else name

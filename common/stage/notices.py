@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections import Counter
 
 from ..exports import FORMATS, expected_bytes, format_module, usual_format
 from ..schemes.engines import name_some
@@ -14,7 +13,7 @@ from .target_size import as_size, stage_to_come
 def describe_input(run: Run) -> list[str]:
     model, lines = run.input, []
     if not (run.flags.dry_run and model.revision) and (shapes := model.weights.unchanged):
-        parts = Counter(re.sub(r"\.\d+\..*|\.\w+$", "", name) for name in shapes)
+        parts = dict.fromkeys(re.sub(r"\.\d+\..*|\.\w+$", "", name) for name in shapes)
         size = f"{len(shapes)} tensors, {sum(map(math.prod, shapes.values())) / 1e6:,.1f}M numbers"
         lines.append(f"Passed through unchanged, since they predict no text ({size}): {_some(list(parts))}.")
     if files := model.files_left_out():

@@ -185,8 +185,9 @@ def calibration_for(
 ) -> Calibration | None:
     how = Calibration(dampening=flags.dampening, opening_tokens=len(added_prefix(model.tokenizer)) + 1)
     if scheme:
-        how = replace(how, casts_kv=scheme.casts_kv)
-        how = replace(how, algorithm=flags.calib_algorithm, smoothing_strength=flags.smoothing_strength)
+        how = replace(
+            how, algorithm=flags.calib_algorithm, smoothing_strength=flags.smoothing_strength, casts_kv=scheme.casts_kv
+        )
     if flags.sparsity and not is_gradual(flags, recipe):
         pattern = parse_sparsity(flags.sparsity)
         how = replace(how, sparsity=pattern, prune_algorithm=flags.prune_algorithm, prune_layers=pruned)

@@ -74,7 +74,7 @@ def budget_for(flags: Settings, model: ModelFolder, pruned: list[str]) -> Budget
     scheme = scheme_for(flags.having(sized_rules=None), model)
     plan = assign(scheme, model.sites, find_attention(model.skeleton), flags.ignore, model.layout.is_tied)
     plan = replace(plan, masks=[*model.plan.masks, *pruned])
-    is_gguf = any(spec.grid.in_gguf for spec in plan.weights.values())
+    is_gguf = plan.has_gguf_types
     options = options_for(plan, model.sites, ends if flags.embedding_format or not is_gguf else [], model.config.dtype)
     if not options:
         raise UserError(
