@@ -18,6 +18,7 @@ from ..quant.quantizers import quantize_weight
 from ..quant.solvers import find_scales, find_signed_scales
 from .engines import FUSED
 from .presets import INPUT_FORMATS, INTEGER_BITS, NAMED_FORMATS, WEIGHT_FORMATS
+from .rules import QUANTIZERS, Scheme
 
 
 class Option(NamedTuple):
@@ -105,8 +106,8 @@ def with_formats(plan: Plan, formats: dict[str, Spec | None]) -> Plan:
     return replace(plan, weights=weights, inputs={name: spec for name, spec in inputs.items() if spec})
 
 
-def as_rules(plan: Plan) -> dict[str, Any]:
-    """What a rule file says to give this plan."""
+def as_rules(plan: Plan, scheme: Scheme) -> dict[str, Any]:
+    """What a rule file says to give this plan, calibrated as `scheme` is."""
     rules: dict[str, Any] = {}
     for kind, specs, quantizers in (
         ("weight", plan.weights, ["weight"]),
@@ -116,7 +117,13 @@ def as_rules(plan: Plan) -> dict[str, Any]:
         names = {spec: name for name, spec in NAMED_FORMATS[kind].items()}
         for layer, spec in specs.items():
             rules |= {f"{layer}.{each}_quantizer": names.get(spec) or _attributes(spec, kind) for each in quantizers}
-    return {"quant_cfg": rules, "tied": plan.tied}
+    if scheme.casts_kv:
+        cast = {"num_bits": "e4m3", "use_constant_amax": True}
+        rules |= {name: dict(cast) for name in rules if name.endswith(QUANTIZERS["kv"])}
+    content: dict[str, Any] = {"quant_cfg": rules, "tied": plan.tied}
+    if scheme.smoothing_strength is not None:
+        return content | {"algorithm": {"method": scheme.algorithm, "alpha": scheme.smoothing_strength}}
+    return content | ({"algorithm": scheme.algorithm} if scheme.algorithm else {})
 
 
 def _attributes(spec: Spec, kind: str) -> dict[str, Any]:

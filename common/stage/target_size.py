@@ -13,6 +13,7 @@ from ..quant.formats import Spec
 from ..quant.plan import Plan
 from ..schemes.assignment import assign
 from ..schemes.budget import Option, as_rules, choose, options_for, with_formats
+from ..schemes.rules import Scheme
 from ..storage.layout import Layout
 from ..storage.model_folder import ModelFolder
 from ..system.errors import UserError
@@ -50,12 +51,11 @@ class Budget:
     options: list[list[Option]]
     counts: dict[str, int]  # of weights
     size: int  # for the layers that have options
-    algorithm: str | None  # that the scheme asks for
+    scheme: Scheme
 
     def rules(self, factors: Mapping[str, float]) -> dict[str, Any]:
         """`factors` has each layer's KL for a unit of squared error."""
-        rules = as_rules(with_formats(self.plan, choose(self.options, factors, self.size)))
-        return rules | ({"algorithm": self.algorithm} if self.algorithm else {})
+        return as_rules(with_formats(self.plan, choose(self.options, factors, self.size)), self.scheme)
 
     def low_formats(self) -> dict[str, Spec | None]:
         """As even a choice as there is, with every layer quantized: no more bits than the target allows on average."""
@@ -90,4 +90,4 @@ def budget_for(flags: Settings, model: ModelFolder, pruned: list[str]) -> Budget
             f"--target_size {flags.target_size} is out of reach: {flags.quant_cfg} gives {possible}.{advice}"
         )
     counts = {name: math.prod(model.sites[name].shape) for each in options for name in each[0].weights}
-    return Budget(plan, options, counts, target - rest, scheme.algorithm)
+    return Budget(plan, options, counts, target - rest, scheme)

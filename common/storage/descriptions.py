@@ -20,6 +20,7 @@ _STAYING = ["*.safetensors", "*.index.json", "*model*.bin", "consolidated*", "*.
 _STAYING += ["*.tflite", "*.onnx", "onnx", "original", "adapter_config.json", "*quant*config.json", "README.md", ".*"]
 _STAYING += ["nanoqat.json", "export.json", "run.json", "metrics.json", "log.jsonl", "report.png", "checkpoint*"]
 _STAYING += ["quantization", "masks", "adapter_model", "recipe", "start", "state", "stages", "tensorboard", "wandb"]
+_STAYING += ["formats.yaml", "own-text"]
 
 
 def _fits(name: str, patterns: Iterable[str]) -> bool:

@@ -66,6 +66,9 @@ def new_checkpoint(final: Path, shards: dict[str, Tensor], unsharded: Any) -> It
 
     def complete(checksums: list[dict[str, int]]) -> None:
         write_json(draft / MANIFEST, manifest | {"checksums": dict(ChainMap(*checksums))})
+        for entry in [] if final.is_symlink() else list(final.glob("*")):  # what a user put into an earlier one
+            if not os.path.lexists(draft / entry.name):
+                entry.rename(draft / entry.name)
         remove(final)
         draft.replace(final)
 

@@ -5,6 +5,7 @@ are written. A symbolic link is never ours.
 """
 
 import json
+import os
 import re
 from collections.abc import Iterable
 from contextlib import suppress
@@ -20,7 +21,7 @@ _FOLDERS = {  # and what we write into each
     "adapter_model": r"adapter_model\.safetensors|adapter_config\.json|README\.md",
     "masks|quantization": rf"{WEIGHTS}|(plan|layers)\.json",
     "start": r"(block-\d{4}|outside)\.safetensors|plan\.json",
-    "own-text": r"(train|eval)\.jsonl",
+    "own-text": r"(train|eval|calibration)\.jsonl",
     "recipe": r"recipe\.yaml",
     "tensorboard": r"events\.out\.tfevents\..*",
     "weighing": r"start/.*",
@@ -76,6 +77,16 @@ def refuse_foreign_files(folder: Path, pattern: str, names: Iterable[str] = ()) 
         what = "is a symbolic link" if path.is_symlink() else "was not written by nanoqat"
         problem = f"{path} {what}, and would be replaced or loaded with the result."
         raise UserError(f"{problem} Move it away, or choose another --output_dir.")
+
+
+def refuse_removing_inputs(folder: Path, inputs: dict[str, Any]) -> None:
+    """For a run that will clear the folder. `inputs` has each flag's value, or its list of them."""
+    own = [path.resolve() for path in _own_entries(folder)]
+    for flag, values in inputs.items():
+        for value in values if isinstance(values, list) else [values]:
+            if isinstance(value, str) and os.path.exists(value) and any(map(Path(value).resolve().is_relative_to, own)):
+                problem = f"--{flag} {value} belongs to the run in {folder}, and would be removed with it."
+                raise UserError(f"{problem} Copy it elsewhere, or choose another --output_dir.")
 
 
 def remove_own(folder: Path, pattern: str, keep: str = "") -> None:

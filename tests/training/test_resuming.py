@@ -147,8 +147,10 @@ def test_a_damaged_newest_checkpoint_gives_way_to_the_one_before(dropping, text,
     assert_refused(
         run("export.py", "--model_name_or_path", out / "checkpoint-12", "--output_dir", tmp_path / "x", ok=False), file
     )
+    (out / "checkpoint-12/notes.txt").write_text("mine")
     result = stage("qat", dropping, text, out, *FLAGS, ranks=2)
     assert "checkpoint-12 is damaged" in result.stderr and "at step 10" in result.stdout
+    assert (out / "checkpoint-12/notes.txt").read_text() == "mine"
     assert not differing(out, unstopped)
 
 
