@@ -3,7 +3,8 @@
 from .model.batch import Batch, Document
 from .model.language_model import LanguageModel, Output
 from .model.losses import distillation_loss, forward_kl, label_loss
-from .stage.models import calibrate, load_model, load_teacher, open_served, sample, usual_export_format
+from .stage.calibrating import calibrate
+from .stage.models import load_model, load_teacher, open_served, sample, usual_export_format
 from .stage.run import Run
 from .stage.saving import save
 from .stage.startup import open_run, recipe_stages

@@ -18,7 +18,6 @@ if TYPE_CHECKING:  # importing torch here would make --help wait for it
 @dataclass
 class Flags(common.DistillationFlags, common.StageFlags):
     teacher_model: str = common.flag("self", "the model to imitate; self is the one that the chain started from")
-    learning_rate: float = common.flag(3e-5, "peak rate", at_least=0, when={"lora": 3e-4})
 
 
 def divergence(student_logits: Tensor, teacher_logits: Tensor) -> Tensor:

@@ -20,7 +20,6 @@ if TYPE_CHECKING:  # importing torch here would make --help wait for it
 @dataclass
 class Flags(common.DistillationFlags, common.StageFlags):
     teacher_model: str = common.flag("self", "the model to imitate; self is the one that the chain started from")
-    learning_rate: float = common.flag(3e-5, "peak rate", at_least=0, when={"lora": 3e-4})
     packing: bool = common.flag(False, "fill each row with several documents; each is then a prompt to answer")
     max_new_tokens: int = common.flag(128, "the longest answer that the student writes", at_least=1)
 

@@ -1,5 +1,6 @@
 """Calibration and one-shot pruning: one pass over a model's blocks. Each rank observes its share of the rows."""
 
+from collections import ChainMap
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -15,7 +16,8 @@ from ..quant.formats import Spec
 from ..quant.plan import Plan, Reader
 from ..system.errors import UserError
 from ..system.ranks import is_main, on_main, progress_bar, together
-from .layers import Calibration, compress_groups, input_scale
+from .coupling import Band, measure_couplings
+from .layers import Calibration, compress_groups, input_scale, is_divisible
 from .reconstruction import Reconstruction
 from .smoothing import awq_factors, outlier_factors, smooth, smoothquant_factors
 from .sweep import Group, InputStatistics, Sweep, group_by_input, load_outside, materialize, observe
@@ -94,7 +96,7 @@ def _compress(
     """Leaves the layers quantizing."""
     changed = [group for group in groups if any(map(plan.changes, group))]
     stages: Iterable[tuple[list[Group], list[InputStatistics]]]
-    if how.algorithm == "reconstruct" and sweep.index < len(sweep.blocks):
+    if reconstructs := how.algorithm == "reconstruct" and sweep.index < len(sweep.blocks):
         fit = Reconstruction(sweep, groups, how.opening_tokens)
         statistics, largest_kv = fit.run_original(changed, list(kv))
         if how.smooths_outliers:  # which leaves the targets as they are, and makes no key or value larger
@@ -108,21 +110,31 @@ def _compress(
         scales = sweep.model.get_submodule(name).kv_scales
         scales.copy_(input_scale(largest, spec, scales.dtype))
 
+    # A single expert sees too few tokens to show how its rows are coupled.
+    in_parts = [group for group in changed if is_divisible(group, how) and not any("expert" in name for name in group)]
+    couplings = measure_couplings(sweep, dict(ChainMap(*in_parts))) if reconstructs else {}
     findings = Findings([list(group) for group in groups if len(group) > 1], [], {}, not_smoothed)
     for stage, statistics in stages:
-        findings.output_errors.update(_solve(sweep, plan, how, stage, statistics))
+        findings.output_errors.update(_solve(sweep, plan, how, stage, statistics, couplings))
         unseen = [group for group, seen in zip(stage, statistics, strict=True) if not seen.count.any()]
         layers = {name: layer for group in unseen for name, layer in group.items() if layer.kind != "embedding"}
         findings.never_called.extend(name for name in layers if "expert" not in name)
     return findings
 
 
-def _solve(sweep: Sweep, plan: Plan, how: Calibration, groups: list[Group], seen: list[InputStatistics]) -> dict:
+def _solve(
+    sweep: Sweep,
+    plan: Plan,
+    how: Calibration,
+    groups: list[Group],
+    seen: list[InputStatistics],
+    couplings: dict[str, list[Band]],
+) -> dict:
     """Returns each layer's output error."""
     on_main(partial(check_finite, groups, seen))
     changed = {name: layer for group in groups for name, layer in group.items() if plan.changes(name)}
     samples = together(lambda: sweep.calls(changed) if is_main() and changed else {})
-    compress_groups(groups, seen, how, sweep.index)
+    compress_groups(groups, seen, how, sweep.index, couplings)
     _set_quantizing(changed, True)
     return {name: _output_error(changed[name], *calls[-1]) for name, calls in samples.items()}
 

@@ -3,8 +3,8 @@
 import copy
 from collections.abc import Container
 from dataclasses import dataclass
-from functools import cache
-from typing import Any
+from functools import cache, partial
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -14,8 +14,8 @@ from ..model.projection import Projection
 from ..quant.formats import Sparsity, Spec, divide, global_scale_for, round_scale
 from ..quant.plan import Plan
 from ..quant.quantizers import per_weight
+from ..quant.settling import settle
 from ..quant.solvers import (
-    Factor,
     choose_mask,
     error_weights,
     factorize,
@@ -25,6 +25,7 @@ from ..quant.solvers import (
     without_outliers,
 )
 from ..system.ranks import rank, together, world_size
+from .coupling import Band, in_turns
 from .sweep import Group, InputStatistics
 
 SOLVERS = ("gptq", "reconstruct")  # these choose a layer's codes together
@@ -67,27 +68,61 @@ class Calibration:
         return not (self.algorithm is None or is_plain) or self.prune_algorithm in ("sparsegpt", "wanda")
 
 
-def compress_groups(groups: list[Group], statistics: list[InputStatistics], how: Calibration, turn: int) -> None:
-    """Every rank takes a share of each group's rows or experts. Where rows depend on each other, ranks take turns."""
-    everyone = list(range(world_size()))
-    solvers = [
-        everyone if _is_divisible(group, how) else [(turn + i) % len(everyone)] for i, group in enumerate(groups)
-    ]
+class Known:
+    """What all rows of a group have in common, for the rank that takes this `part` of them."""
+
+    def __init__(self, group: Group, seen: InputStatistics, how: Calibration, part: int, parts: int) -> None:
+        self.part, self.parts, self.largest_input = part, parts, seen.largest.max()
+        self.seen, self.largest = seen, dict[Spec, Tensor]()
+        for spec in {layer.spec for layer in group.values() if layer.spec}:
+            tops = [layer.weight.abs().amax((-2, -1), keepdim=True) for layer in group.values() if layer.spec == spec]
+            self.largest[spec] = torch.stack(tops).amax(0)
+        if seen.count.ndim > 1:  # experts have statistics and global scales of their own
+            self.seen = seen = _share(seen, "__dict__", part, parts)
+            self.largest = {spec: top.tensor_split(parts)[part] for spec, top in self.largest.items()}
+
+        self.dampening: Tensor | float = how.dampening
+        if how.solves_codes and seen.hessian is not None:
+            self.dampening = without_outliers(seen.hessian, how.dampening)
+        self.factor = cache(partial(factorize, cast(Tensor, seen.hessian), self.dampening))
+
+
+def compress_groups(
+    groups: list[Group],
+    statistics: list[InputStatistics],
+    how: Calibration,
+    block: int,
+    couplings: dict[str, list[Band]],
+) -> None:
+    """Every rank takes a share of each group's rows or experts. What cannot be parted goes to one rank."""
+    everyone, at_once = list(range(world_size())), []
+    for index, (group, seen) in enumerate(zip(groups, statistics, strict=True)):
+        if group.keys() & couplings:
+            known = Known(group, seen, how, rank(), world_size())
+            for rows in in_turns(group, couplings):
+                together(partial(compress_layers, rows, known, how))
+                _exchange(rows, everyone)
+        else:
+            at_once.append((group, seen, everyone if is_divisible(group, how) else [(block + index) % len(everyone)]))
 
     def compress_mine() -> None:
-        for group, seen, ranks in zip(groups, statistics, solvers, strict=True):
+        for group, seen, ranks in at_once:
             if rank() in ranks:
-                compress_layers(group, seen, how, ranks.index(rank()), len(ranks))
+                compress_layers(group, Known(group, seen, how, ranks.index(rank()), len(ranks)), how)
 
     together(compress_mine)
-    for group, ranks in zip(groups, solvers, strict=True) if world_size() > 1 else []:
-        for parameter in (parameter for layer in group.values() for parameter in layer.parameters()):
-            for piece, solver in zip(parameter.data.tensor_split(len(ranks)), ranks, strict=True):
-                if piece.numel():
-                    dist.broadcast(piece, solver)
+    for group, _, ranks in at_once:
+        _exchange(group, ranks)
 
 
-def _is_divisible(group: Group, how: Calibration) -> bool:
+def _exchange(group: Group, solvers: list[int]) -> None:
+    for parameter in (parameter for layer in group.values() for parameter in layer.parameters()):
+        for piece, solver in zip(parameter.data.tensor_split(len(solvers)), solvers, strict=True):
+            if piece.numel() and world_size() > 1:
+                dist.broadcast(piece, solver)
+
+
+def is_divisible(group: Group, how: Calibration) -> bool:
     def has_independent_rows(name: str, layer: Projection) -> bool:
         ranks_whole_matrix = name in how.prune_layers and how.sparsity and not how.sparsity.run
         return (not layer.spec or layer.spec.scales_within_rows) and not (
@@ -104,10 +139,8 @@ def _share(whole: Any, tensors: str, part: int, parts: int) -> Any:
     return view
 
 
-def compress_layers(group: Group, seen: InputStatistics, how: Calibration, part: int = 0, parts: int = 1) -> None:
-    largest_input, tops = seen.largest.max(), {name: _largest(layer.weight) for name, layer in group.items()}
-    if seen.count.ndim > 1:  # experts have statistics and global scales of their own
-        seen, tops = _share(seen, "__dict__", part, parts), {n: t.tensor_split(parts)[part] for n, t in tops.items()}
+def compress_layers(group: Group, known: Known, how: Calibration) -> None:
+    seen, factor, part, parts = known.seen, known.factor, known.part, known.parts
     layers = {name: _share(layer, "_parameters", part, parts) for name, layer in group.items() if part < layer.shape[0]}
 
     pruned = {name: how.sparsity for name in layers if name in how.prune_layers}
@@ -121,12 +154,6 @@ def compress_layers(group: Group, seen: InputStatistics, how: Calibration, part:
             layer.mask.bitwise_and_(choose_mask(scores.where(layer.mask.bool(), -1), sparsity, per_row))
         layer.weight.copy_(layer.unrounded_weight())
 
-    @cache
-    def factor(sparsity: Sparsity | None) -> Factor:
-        assert seen.hessian is not None
-        damping = without_outliers(seen.hessian, how.dampening) if how.solves_codes else how.dampening
-        return factorize(seen.hessian, damping, sparsity)
-
     if how.algorithm and layers:
         importance = None
         if how.solves_codes:
@@ -134,11 +161,11 @@ def compress_layers(group: Group, seen: InputStatistics, how: Calibration, part:
         elif how.algorithm not in ("max", "smoothquant"):
             importance = seen.importance()
         for spec in dict.fromkeys(layer.spec for layer in layers.values() if layer.spec):
-            top = torch.stack([tops[name] for name, layer in group.items() if layer.spec == spec]).amax(0)
-            _set_scales([layer for layer in layers.values() if layer.spec == spec], spec, importance, top, how)
+            alike = [layer for layer in layers.values() if layer.spec == spec]
+            _set_scales(alike, spec, importance, known.largest[spec], how)
         for layer in layers.values():
             if layer.input_spec and layer.input_scale is not None:
-                layer.input_scale.copy_(input_scale(largest_input, layer.input_spec, layer.dtype))
+                layer.input_scale.copy_(input_scale(known.largest_input, layer.input_spec, layer.dtype))
 
     stacks: dict[tuple, list[Projection]] = {}
     for name, layer in layers.items():
@@ -148,11 +175,7 @@ def compress_layers(group: Group, seen: InputStatistics, how: Calibration, part:
             alone = name if sparsity and not sparsity.run else None  # each matrix must lose its own share
             stacks.setdefault((spec, sparsity, layer.mask is None, alone), []).append(layer)
     for (spec, sparsity, *_), stack in stacks.items():
-        _solve_as_one(stack, factor(sparsity), sparsity, spec)
-
-
-def _largest(weight: Tensor) -> Tensor:
-    return weight.abs().amax((-2, -1), keepdim=True)
+        _solve_as_one(stack, known, how, sparsity, spec)
 
 
 def input_scale(largest: Tensor, spec: Spec, dtype: torch.dtype) -> Tensor:
@@ -177,7 +200,9 @@ def _set_scales(layers: list[Projection], spec: Spec, importance: Any, largest: 
                 getattr(layer, key).copy_(value)
 
 
-def _solve_as_one(layers: list[Any], factor: Factor, sparsity: Sparsity | None, spec: Spec | None) -> None:
+def _solve_as_one(
+    layers: list[Any], known: Known, how: Calibration, sparsity: Sparsity | None, spec: Spec | None
+) -> None:
     """The solver takes a turn for every column, however many rows there are."""
 
     def stacked(key: str) -> Any:
@@ -187,9 +212,11 @@ def _solve_as_one(layers: list[Any], factor: Factor, sparsity: Sparsity | None, 
         found = [(getattr(layer, key), layer.spec, layer.weight.shape) for layer in layers]
         return torch.cat([per_weight(*each) if is_scale else each[0] for each in found], -2)
 
-    weight, mask = solve(
-        stacked("weight"), factor, stacked("mask"), sparsity, spec, *map(stacked, ("scale", "zero_point"))
-    )
+    aim, scales = stacked("weight"), (stacked("scale"), stacked("zero_point"))
+    weight, mask = solve(aim, known.factor(sparsity), stacked("mask"), sparsity, spec, *scales)
+    if spec and known.seen.hessian is not None:
+        improves = how.algorithm == "reconstruct"
+        weight = settle(aim, weight, mask, known.seen.hessian, known.dampening, spec.grid, *scales, improves)
     rows = [layer.weight.shape[-2] for layer in layers]
     for layer, its_weight, its_mask in zip(layers, weight.split(rows, -2), mask.split(rows, -2), strict=True):
         layer.weight.copy_(its_weight)

@@ -62,21 +62,22 @@ class Sweep:
         self.originals = self.saved.copy()  # the same through unquantized blocks, for reconstruction
         self.replayed: list[Any] = [None]
 
-    def run(self, batch: int, inputs: list[Any] | None = None) -> Any:
-        """The present block's output for one batch. After the last block, this runs the rest of the model."""
+    def run(self, batch: int, inputs: list[Any] | None = None, to_the_head: bool = False) -> Any:
+        """The present block's output for one batch, or the head's input. After the last block, the head's output."""
         stop_alone_if_requested()
         self.running, given = batch, (inputs or self.saved)[batch]
         self.replayed[0] = tree_map_only(Tensor, lambda tensor: tensor.to(device(), copy=True), given)
         outputs = []
 
-        def stop(_module: nn.Module, args: tuple, kwargs: dict[str, Any], output: Any) -> None:
+        def stop(_module: nn.Module, args: tuple, kwargs: dict[str, Any], output: Any = None) -> None:
             containers = _containers(args, kwargs).items()
             self.left = {key: list(each) if isinstance(each, list) else dict(each) for key, each in containers}
-            outputs.append(output)
+            outputs.append(args[0] if to_the_head else output)
             raise _BlockDone
 
         last = self.blocks[self.index] if self.index < len(self.blocks) else self.head
-        with last.register_forward_hook(stop, with_kwargs=True), suppress(_BlockDone):
+        register = self.head.register_forward_pre_hook if to_the_head else last.register_forward_hook
+        with register(stop, with_kwargs=True), suppress(_BlockDone):
             self.model(input_ids=self.batches[batch].to(device()), use_cache=False)
         return outputs[0] if outputs else None
 

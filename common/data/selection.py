@@ -90,10 +90,11 @@ class Data:
     fingerprint: str  # of the tokens and labels selected
     stream: Callable[[int], Iterator[tuple[int, Document]]] | None  # from a position: (next position, document), ...
     own: Documents = field(default_factory=lambda: Documents([]))  # the model's text, to mix in
+    calibration: Documents = field(default_factory=lambda: Documents([]))  # rows for that alone, if there are any
 
     @property
     def for_calibration(self) -> Documents:
-        return self.train if len(self.train) else self.eval
+        return next(filter(len, (self.calibration, self.train)), self.eval)
 
 
 def prepare_data(how: DataSettings, tokenizer: Any, vocab_size: int, stop_tokens: Sequence[int] = ()) -> Data:

@@ -11,7 +11,7 @@ OWN_TEXT_SIZE = {"cpu": (128, 128), "accelerator": (4096, 512)}  # rows, and tok
 # A run keeps these too, though its script may have no such flag.
 DECIDED = (
     *("global_batch_size", "teacher_model", "eval_size_is_each"),
-    *("own_text_size", "own_text_is_varied", "reads_as_released", "sized_rules"),
+    *("own_text_size", "own_text_is_varied", "reads_as_released", "sized_rules", "cells_a_step"),
 )
 T = TypeVar("T")
 CALIBRATORS = ["max", "mse", "gptq", "reconstruct", "smoothquant", "awq"]
@@ -122,7 +122,12 @@ class TrainingFlags:
     max_steps: int = flag(-1, "optimizer steps; if positive, it overrides --num_train_epochs", at_least=-1)
     num_train_epochs: float = flag(1.0, "passes over the data", at_least=0)
     # A step of an adapter moves the merged weight about a tenth as far as a step of its own.
-    learning_rate: float = flag(1e-5, "peak rate", at_least=0, when={"lora": 3e-4})
+    learning_rate: float = flag(
+        1e-5,
+        "peak rate; where the original teaches, quantized weights by default take a share of a cell instead",
+        at_least=0,
+        when={"lora": 3e-4, "teacher_model": 3e-5},
+    )
     scale_learning_rate: float = flag(
         5e-4, "peak rate of the scales' logarithms, or 0.0064 / 2^bits for integers; 0 freezes them", at_least=0
     )
@@ -222,6 +227,7 @@ class Settings(SparseTrainingFlags, PruningFlags, DistillationFlags, StageFlags)
     own_text_is_varied: bool = True
     reads_as_released: bool = False
     sized_rules: dict[str, Any] | None = None  # what --target_size chose
+    cells_a_step: float | None = None  # the peak rate of quantized weights, in place of learning_rate
 
     def __init__(self, **values: Any) -> None:
         vars(self).update(vars(StageFlags()) | values)

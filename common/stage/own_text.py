@@ -22,6 +22,7 @@ from .models import load_frozen
 from .run import Run
 
 _ROWS_AT_ONCE = 64
+_SPLITS = ("train", "eval", "calibration")
 
 
 def own_text_files(run: Run, rows: dict[str, int]) -> dict[str, str]:
@@ -53,7 +54,7 @@ def _write_rows(model: LanguageModel, prompts: Prompts, rows: dict[str, int], se
     with progress_bar("writing text", len(turns) * prompts.length) as progress:
         for turn, mine in enumerate(turns, 1):
             split, start = (mine or jobs)[0]
-            random = np.random.RandomState([seed % 2**32, split == "eval", start])
+            random = np.random.RandomState([seed % 2**32, _SPLITS.index(split), start])
             tokens = random.choice(prompts.ordinary, min(_ROWS_AT_ONCE, rows[split] - start) if mine else 0).tolist()
             beginnings = [prompts(row / rows[split], token) for row, token in enumerate(tokens, start)]
             for answers in sample_tokens(model, beginnings, how, random.rand):  # noqa: B007

@@ -51,8 +51,9 @@ def describe_work(run: Run, writes_text: bool) -> str:
             f"The model's own text is up to {flags.own_text_share:.0%} of the tokens in {uses} (--own_text_share)."
         )
     if flags.do_train:
-        rates = f"{flags.learning_rate:g}, and {flags.scale_learning_rate:g} for the scales"
-        rates = rates if run.plan.is_quantized else f"{flags.learning_rate:g}"
+        rates = f"{flags.learning_rate:g}"
+        rates += f", {flags.cells_a_step:.2g} cells for quantized weights" if flags.cells_a_step else ""
+        rates += f", and {flags.scale_learning_rate:g} for the scales" * run.plan.is_quantized
         per_epoch, ending = run.training.steps_per_epoch, " It ends on its best weights."
         steps = f"{run.steps} steps of {flags.global_batch_size} rows, {per_epoch} to an epoch"
         lines.append(f"Training: {steps}. The peak rate is {rates}.{ending * run.training.keeps_best}")

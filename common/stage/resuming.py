@@ -23,7 +23,7 @@ _MAY_CHANGE = {
 # What release 0.1 did, where its run.json does not say.
 _AS_RELEASED: dict[str, Any] = {"teacher_model": None, "eval_size_is_each": False, "router_loss_weight": None}
 _AS_RELEASED |= {"own_text_share": 0.0, "own_text_size": (128, 128), "own_text_is_varied": False}
-_AS_RELEASED |= {"reads_as_released": True, "sized_rules": None}
+_AS_RELEASED |= {"reads_as_released": True, "sized_rules": None, "cells_a_step": None}
 _START_AGAIN = "or start again with another --output_dir or with --overwrite_output_dir."
 _MOVABLE = ("model_name_or_path", "teacher_model", "dataset", "eval_dataset")  # known by their contents
 

@@ -20,8 +20,8 @@ from ..system.ownership import WEIGHTS, remove_own
 from ..system.ranks import gather, on_main, say, waiting_at_most
 from ..training.checkpoints import Checkpoints
 from ..training.pruning import MaskSchedule
+from .calibrating import calibrated_errors
 from .log import draw_report, read_log
-from .models import calibrated_errors
 from .report import closing_words, layer_table, stage_readme
 from .run import Run
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..calibration.layers import Calibration
+from ..calibration.layers import SOLVERS, Calibration
 from ..data.batches import TrainingRows, shuffled
 from ..data.rows import added_prefix
 from ..data.selection import Data
@@ -25,7 +25,7 @@ from ..system.errors import UserError, require
 from ..system.ranks import say, world_size
 from ..training.loop import Training
 from ..training.pruning import MaskSchedule
-from ..training.steady_codes import scale_rate_in_cells
+from ..training.steady_codes import scale_rate_in_cells, weight_rate_in_cells
 from .flags import OWN_TEXT_SIZE, ModelFlags, Settings, documented_fields, name_of_script, output_dir_of
 
 _TOKENS_TO_RECONSTRUCT = 8192
@@ -54,7 +54,7 @@ def as_asked(flags: ModelFlags, recipe: StageRecipe) -> Settings:
         defaults = [each.default_factory() if callable(each.default_factory) else each.default]
         when = each.metadata["when"] or {}
         if name == "learning_rate" and values[name] in _RELEASED_RATES.get(each.metadata["help"], ()):
-            defaults, when = [values[name]], stock[name].metadata["when"]
+            defaults, when = [values[name]], {"lora": stock[name].metadata["when"]["lora"]}
         if name in flags.given or name in recipe.flags or values[name] not in defaults:
             explicit.add(name)
         elif each is not stock.get(name):
@@ -134,8 +134,10 @@ def for_compression(
         decided["scale_learning_rate"] = rate
     if flags.do_train and flags.do_eval and not flags.dataset and "load_best_model_at_end" not in flags.chosen:
         decided["load_best_model_at_end"] = True  # a few steps on a little sampled text can as easily lose as gain
-    split = flags.per_device_train_batch_size * flags.gradient_accumulation_steps
-    return flags.having(**decided, global_batch_size=flags.global_batch_size or split * world_size())
+    rows = flags.per_device_train_batch_size * flags.gradient_accumulation_steps * world_size()
+    if flags.is_demo and not flags.chosen & {"per_device_train_batch_size", "gradient_accumulation_steps"}:
+        rows = max(flags.per_device_train_batch_size, world_size())  # or many ranks would leave it a handful of steps
+    return flags.having(**decided, global_batch_size=flags.global_batch_size or rows)
 
 
 def calibration_tokens(flags: Settings, data: Data) -> int:
@@ -172,6 +174,16 @@ def with_own_text_share(flags: Settings, data: Data, calibration: Calibration | 
     is_narrow = len(flags.dataset) == 1 and not flags.recipe and data.train.lengths.sum() >= _TOKENS_TO_RECONSTRUCT
     is_ours = plan.is_quantized and (distils or flags.calib_algorithm == "reconstruct")
     return flags.having(own_text_share=_OWN_TEXT_SHARE if is_narrow and is_ours and not obstacle else 0.0)
+
+
+def with_rate_in_cells(flags: Settings, model: ModelFolder, plan: Plan, training: Training) -> Settings:
+    """Where training has the aim that calibration solved for, so that most codes are already right."""
+    stages = [vars(flags), *(stage["flags"] for stage in model.record["stages"])]
+    is_solved = plan.weights and any(stage.get("calib_algorithm") in SOLVERS for stage in stages)
+    has_that_aim = training.criterion == "kl" and not flags.label_loss_weight
+    if "learning_rate" in flags.chosen or plan.adapter or not (is_solved and has_that_aim and training.steps):
+        return flags
+    return flags.having(cells_a_step=weight_rate_in_cells(training.steps))
 
 
 def training_rows(flags: Settings, data: Data) -> TrainingRows:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import yaml
 
-from ..data.selection import Data, describe_row
+from ..data.selection import Data, Documents, describe_row
 from ..schemes.budget import squared_error, with_formats
 from ..schemes.modifiers import StageRecipe, settings_from
 from ..schemes.recipe_fields import ModelNames
@@ -25,12 +25,11 @@ from ..storage.stage_files import plan_fingerprint
 from ..system.compiling import set_compiling
 from ..system.errors import UserError
 from ..system.files import FORMAT_VERSION, check_output_dir, holding, lock, read_json, write_json, write_text
-from ..system.ownership import DRAFTS, OF_A_RUN, refuse_foreign_files, remove_own
+from ..system.ownership import DRAFTS, OF_A_RUN, refuse_foreign_files, refuse_removing_inputs, remove_own
 from ..system.ranks import joined, on_main, say, together
 from . import resuming
 from .flags import DECIDED, ModelFlags, Settings, output_dir_of
 from .layer_plan import layers_to_prune, make_plan, warn_of_unkept_zeros
-from .models import weigh_layers
 from .notices import describe_formats, describe_input
 from .own_text import own_text_files
 from .provenance import check_finished, identities
@@ -46,11 +45,14 @@ from .settings import (
     is_gradual,
     training_for,
     with_own_text_share,
+    with_rate_in_cells,
 )
 from .sizing import describe_needs, warn_if_disk_is_short
 from .target_size import budget_for
+from .weighing import weigh_layers
 
 _ALL_BUT_THE_RECORD = r"(?!run\.json$).*"  # without which a kill would leave the rest to pass for a user's
+_FILES_TO_READ = ("quant_cfg", "dataset", "eval_dataset")
 _FOR_THE_RECIPE_ALONE = ("sparsity", "prune_algorithm", "prune_steps", "quant_cfg", "ignore", "group_size")
 
 
@@ -71,6 +73,8 @@ def open_run(script_flags: ModelFlags, recipe: StageRecipe | None = None) -> Run
         say(closing_words(folder, read_json(folder / "metrics.json")))
         return None
     on_main(lambda: refuse_foreign_files(folder, OF_A_RUN))
+    if flags.overwrite_output_dir or not earlier:
+        on_main(lambda: refuse_removing_inputs(folder, {name: getattr(flags, name) for name in _FILES_TO_READ}))
     if earlier:
         resuming.check_same_batch(flags, earlier)
 
@@ -122,16 +126,22 @@ def _with_weighed_formats(run: Run) -> Run:
 
 def _with_own_text(run: Run) -> Data:
     flags = run.flags
-    if not flags.dataset:
-        files = own_text_files(run, flags.own_rows)
-        to_score = [files["eval"]] if "eval" in files else flags.eval_dataset
-        return read_data(flags.having(dataset=[files["train"]], eval_dataset=to_score), run.input)
-    tokens = int(run.data.train.lengths.sum()) if run.teacher else calibration_tokens(flags, run.data)
-    files = own_text_files(run, {"train": min(flags.own_rows_beside(tokens), flags.own_text_size[0])})
-    plain = Settings(
-        dataset=[files["train"]], do_eval=False, model_max_length=flags.own_length, cache_dir=flags.cache_dir
-    )
-    return replace(run.data, own=read_data(plain, run.input).train)
+
+    def documents_in(file: str) -> Documents:
+        plain = Settings(dataset=[file], do_eval=False, model_max_length=flags.own_length, cache_dir=flags.cache_dir)
+        return read_data(plain, run.input).train
+
+    if flags.dataset:
+        tokens = int(run.data.train.lengths.sum()) if run.teacher else calibration_tokens(flags, run.data)
+        files = own_text_files(run, {"train": min(flags.own_rows_beside(tokens), flags.own_text_size[0])})
+        return replace(run.data, own=documents_in(files["train"]))
+    # A solver fits its own rows several times better than others, so they have little left to teach.
+    is_apart = run.steps and run.calibration and run.calibration.solves_codes and not flags.reads_as_released
+    to_calibrate = min(flags.calib_size, flags.own_rows["train"]) if is_apart else 0
+    files = own_text_files(run, flags.own_rows | {"calibration": to_calibrate})
+    to_score = [files["eval"]] if "eval" in files else flags.eval_dataset
+    data = read_data(flags.having(dataset=[files["train"]], eval_dataset=to_score), run.input)
+    return replace(data, calibration=documents_in(files["calibration"])) if to_calibrate else data
 
 
 def _decide(flags: Settings, recipe: StageRecipe, asked: Settings, earlier: dict[str, Any] | None) -> Run:
@@ -152,6 +162,7 @@ def _decide(flags: Settings, recipe: StageRecipe, asked: Settings, earlier: dict
     calibration = calibration_for(flags, recipe, model, pruned, scheme)
     flags = with_own_text_share(flags, data, calibration, plan)
     training = training_for(flags, recipe, data, plan, pruned, teacher is original)
+    flags = with_rate_in_cells(flags, model, plan, training)
 
     used = {"script": flags.script_name} | {name: getattr(flags, name) for name in flags.taken}
     settings = used | {
@@ -219,6 +230,9 @@ def recipe_stages(flags: Any) -> Iterator[tuple[Any, StageRecipe]]:
     flags = replace(flags, output_dir=output_dir_of(flags))
     stages, folder = read_recipe(flags.recipe, flags.recipe_args, flags.recipe_stage), Path(flags.output_dir)
     with joined():
+        if flags.overwrite_output_dir:
+            inputs = {name: getattr(flags, name) for name in ("recipe", *_FILES_TO_READ)}
+            on_main(lambda: refuse_removing_inputs(folder, inputs))
         model = together(lambda: open_model(flags.model_name_or_path, Settings(**vars(flags)).picked(Access)))
     modules = {name: tuple(c.__name__ for c in type(module).__mro__) for name, module in model.skeleton.named_modules()}
     modules |= {name: ("Linear",) for name, site in model.sites.items() if site.kind == "expert"}

@@ -23,10 +23,11 @@ from ..system.shards import Optimizers, fill
 from ..training.checkpoints import Progress, load_checkpoint, read_progress
 from ..training.loop import training_steps
 from ..training.pruning import update_masks
+from ..training.steady_codes import typical_cell
 from ..training.step import Step, grouped_parameters
+from .calibrating import starting_weights
 from .evidence import Evidence, record_figures
 from .log import Log
-from .models import starting_weights
 from .run import Run
 from .saving import checkpoints_of
 from .settings import training_rows
@@ -40,7 +41,9 @@ _WORK_THAT_REPAYS_COMPILING = 5e12  # on a CPU: parameters times one rank's toke
 
 def parameter_groups(run: Run, model: LanguageModel) -> list[dict[str, Any]]:
     """For any torch optimizer, each with its peak rate and decay. The first is the blocks' 2-D matrices alone."""
-    return grouped_parameters(model, run.flags.learning_rate, run.flags.scale_learning_rate, run.flags.weight_decay)
+    flags = run.flags
+    code_rate = flags.cells_a_step * typical_cell(model) if flags.cells_a_step and model.plan.weights else None
+    return grouped_parameters(model, flags.learning_rate, flags.scale_learning_rate, flags.weight_decay, code_rate)
 
 
 def train(run: Run, model: LanguageModel, loss: Loss | None = None, teacher: LanguageModel | None = None) -> None:

@@ -1,11 +1,12 @@
-"""Keep an optimizer's noise small against a cell, the distance between two codes' values.
+"""Measure an optimizer's steps in cells, the distance between two codes' values.
 
-Calibration chooses a layer's codes together, so that their errors cancel. A code that flips by chance brings an error
-of a whole cell that nothing cancels. So weights start far from their cells' edges, keep their places in the cells when
-a scale moves, and scales move by a small share of a cell. Adam's steps do not depend on the size of the loss, and so
-neither does any of this.
+Calibration chooses a layer's codes together, so that their errors cancel, and leaves each weight as far from its cell's
+edge as crossing it would cost. Steps of a small share of a cell then change the codes that cost least, and only for a
+lasting gradient. Weights keep their places in the cells when a scale moves. Adam's steps do not depend on the size of
+the loss, and so neither does any of this.
 """
 
+import math
 import statistics
 import zlib
 from collections.abc import Iterator
@@ -22,7 +23,22 @@ from ..system.device import device
 from ..system.shards import local, whole
 
 _PULL_TO_CENTRE = 0.9  # all the way, a zero code's weight would look pruned
-_CELLS_A_SCALE_STEP = 0.0032  # at the outermost code
+_CELLS_A_STEP = 0.0032  # for a weight, and for a scale's outermost code
+_STEPS_OF_A_LONG_RUN = 1024
+
+
+def weight_rate_in_cells(steps: int) -> float:
+    """A short run has no time to take back the changes that its first noisy steps make."""
+    return _CELLS_A_STEP * min(math.sqrt(steps / _STEPS_OF_A_LONG_RUN), 1)
+
+
+def typical_cell(model: LanguageModel) -> float:
+    """The median over the quantized layers, in the weights' units. Every rank must ask."""
+    cells = [
+        float(model.read(f"{name}.scale").float().abs().mean()) * (grid.highest - grid.lowest) / (2**grid.bits - 1)
+        for name, grid in ((name, spec.grid) for name, spec in model.plan.weights.items())
+    ]
+    return statistics.median(cells)
 
 
 def scale_rate_in_cells(plan: Plan) -> float | None:
@@ -30,11 +46,11 @@ def scale_rate_in_cells(plan: Plan) -> float | None:
     specs = [spec for spec in plan.weights.values() if spec.grid.learns_scales]
     if not specs or plan.adapter or not all(s.grid.mantissa_bits is None and s.scales_within_rows for s in specs):
         return None
-    return _CELLS_A_SCALE_STEP / 2 ** (statistics.mode(spec.grid.bits for spec in specs) - 1)
+    return _CELLS_A_STEP / 2 ** (statistics.mode(spec.grid.bits for spec in specs) - 1)
 
 
 def away_from_edges(read: Reader, plan: Plan) -> Reader:
-    """The same codes, from weights that lie further inside their cells: it takes a lasting gradient to flip one."""
+    """The same codes, from weights near their cells' centres. For those whose places say nothing of a change's cost."""
 
     def read_pulled(name: str) -> Tensor:
         layer, _, key = name.rpartition(".")

@@ -120,14 +120,20 @@ def kind_of_parameter(name: str, tensor: Tensor) -> int:
     return MATRIX if tensor.ndim > 1 and not name.endswith("bias") else VECTOR
 
 
-def grouped_parameters(model: LanguageModel, rate: float, scale_rate: float, decay: float) -> list[dict[str, Any]]:
-    """Four groups: the blocks' 2-D matrices; embeddings, head and stacks of experts; vectors; and the scales."""
+def grouped_parameters(
+    model: LanguageModel, rate: float, scale_rate: float, decay: float, code_rate: float | None = None
+) -> list[dict[str, Any]]:
+    """Four groups: the blocks' 2-D matrices; embeddings, head and stacks of experts; vectors; and the scales.
+
+    A `code_rate` is for the first, and for a fifth with those of the second that are quantized.
+    """
     stack = find_blocks(model.model)[0] + "."
-    settings = [(rate, decay), (rate, decay), (rate, 0.0), (scale_rate, 0.0)]
+    settings = [(code_rate or rate, decay), (rate, decay), (rate, 0.0), (scale_rate, 0.0), (code_rate, decay)]
     groups: list[dict[str, Any]] = [{"params": [], "lr": lr, "weight_decay": weight} for lr, weight in settings]
     for name, tensor in model.tensors.items():
         if tensor.requires_grad:
             kind = kind_of_parameter(name, tensor)
             is_in_a_block = kind == MATRIX and tensor.ndim == 2 and name.startswith(stack)
-            groups[0 if is_in_a_block else kind + 1]["params"].append(tensor)
-    return groups
+            has_codes = code_rate and name.removesuffix(".weight") in model.plan.weights
+            groups[0 if is_in_a_block else 4 if has_codes else kind + 1]["params"].append(tensor)
+    return groups if groups[4]["params"] else groups[:4]

@@ -5,8 +5,10 @@ import json
 import pytest
 import tiny
 from running import log, metrics, run
-from stages import arguments, assert_refused, copy_of, differing, stage, start
+from stages import arguments, assert_refused, copy_of, differing, keywords, stage, start
 
+import common
+import qad
 from common.data.own_prompts import Prompts
 
 
@@ -55,6 +57,20 @@ def test_qat_distils_on_its_own_text_and_learns_the_labels_of_any_other(llama, t
     assert not differing(tmp_path / "qat", tmp_path / "qad")
     assert metrics(tmp_path / "qat")["final"]["kl"] < metrics(tmp_path / "qat")["start"]["kl"]
     assert "Teacher" not in stage("qat", llama, text, tmp_path / "labels", *flags, "--dry_run").stdout
+
+
+def test_a_solver_and_training_get_different_rows(llama, tmp_path):
+    given = keywords(llama, None, tmp_path, quant_cfg="INT4_W", train_size=24, do_eval=False)
+    data = common.open_run(common.parse_flags(qad.Flags, **given)).data
+    trained, solved = ({tuple(rows[i].ids) for i in range(len(rows))} for rows in (data.train, data.for_calibration))
+    assert (len(trained), len(solved)) == (24, 16) and len(trained & solved) < 4  # long prompts fill a short row alike
+
+
+@pytest.mark.parametrize(
+    ("flags", "steps"), [((), "32 steps of 4"), (("--per_device_train_batch_size", 4), "16 steps of 8")]
+)
+def test_more_ranks_do_not_take_steps_from_the_demo(flags, steps, llama, tmp_path):
+    assert steps in stage("qat", llama, None, tmp_path, "--quant_cfg", "INT4_W", *flags, "--dry_run", ranks=2).stdout
 
 
 def test_a_mixed_run_resumes_exactly_without_the_cache(llama, much_text, tmp_path):

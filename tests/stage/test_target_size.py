@@ -7,7 +7,7 @@ import pytest
 import yaml
 from running import metrics
 from safetensors.torch import load_file, save_file
-from stages import assert_refused, export, stage
+from stages import assert_refused, export, stage, tensors
 from tiny import make_model
 
 from common.stage.target_size import parse_size
@@ -53,6 +53,21 @@ def test_it_lands_under_the_size_and_spends_bits_where_they_matter(scheme, size,
     stage("calibrate", model, text, tmp_path / "again", "--quant_cfg", out / "formats.yaml", *flags)
     assert weights_of(tmp_path / "again") == weights_of(out)
     assert metrics(tmp_path / "again")["final"]["kl"] == pytest.approx(metrics(out)["final"]["kl"], rel=0.2)
+
+
+def test_the_choice_keeps_how_a_rule_file_calibrates_and_is_not_lost_as_an_input(model, text, tmp_path):
+    rules = {"*proj.weight_quantizer": {"num_bits": 4, "block_sizes": {"-1": 128}}}
+    rules["*[kv]_bmm_quantizer"] = {"num_bits": "e4m3", "use_constant_amax": True}
+    file, out = tmp_path / "rules.json", tmp_path / "out"
+    file.write_text(json.dumps({"quant_cfg": rules, "algorithm": {"method": "smoothquant", "alpha": 0.3}}))
+    stage("calibrate", model, text, out, "--quant_cfg", file, "--target_size", "1.3MB", "--do_eval", "false")
+    assert json.loads((out / "run.json").read_text())["smoothing_strength"] == 0.3
+    assert {float(s) for name, pair in tensors(out).items() if name.endswith("kv_scales") for s in pair} == {1.0}
+
+    chosen = (out / "formats.yaml").read_text()
+    again = ("--quant_cfg", out / "formats.yaml", "--overwrite_output_dir")
+    assert_refused(stage("calibrate", model, text, out, *again, ok=False), "--quant_cfg", "Copy it elsewhere")
+    assert (out / "formats.yaml").read_text() == chosen and (out / "nanoqat.json").exists()
 
 
 def test_a_resume_keeps_the_choice(model, text, tmp_path):
