@@ -66,11 +66,16 @@ def new_checkpoint(final: Path, shards: dict[str, Tensor], unsharded: Any) -> It
 
     def complete(checksums: list[dict[str, int]]) -> None:
         write_json(draft / MANIFEST, manifest | {"checksums": dict(ChainMap(*checksums))})
-        for entry in [] if final.is_symlink() else list(final.glob("*")):  # what a user put into an earlier one
-            if not os.path.lexists(draft / entry.name):
-                entry.rename(draft / entry.name)
-        remove(final)
-        draft.replace(final)
+        if final.is_symlink() or not final.is_dir():
+            remove(final)
+            draft.replace(final)
+            return
+        # A user's files in an earlier one stay where they are. Until the manifest follows, it counts as damaged.
+        for entry in sorted(draft.iterdir(), key=lambda entry: entry.name == MANIFEST):
+            if entry.is_dir():
+                remove(final / entry.name)
+            entry.replace(final / entry.name)
+        draft.rmdir()
 
     try:
         _write(draft / STATE, lambda path: dcp.save(shards, checkpoint_id=path, process_group=patient_group()))
