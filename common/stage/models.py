@@ -38,18 +38,19 @@ def load_model(run: Run) -> LanguageModel:
             raise UserError(f"{run.start_folder} holds no calibrated model. Call calibrate(run) first.")
         plan = on_main(lambda: plan_from_json(read_json(file))) if run.calibration else run.plan
         read = together(lambda: starting_weights(run, plan))
-        stages = [stage["flags"] for stage in run.record()["stages"]]
-        solved = [stage for stage in stages if stage.get("calib_algorithm") in SOLVERS]
-        is_unsettled = solved and solved[-1].get(
-            "reads_as_released", True
-        )  # release 0.1 left weights anywhere in a cell
-        if is_unsettled and run.teacher is run.original and flags.label_loss_weight == 0 and not plan.adapter:
+        if _is_unsettled(run) and run.teacher is run.original and flags.label_loss_weight == 0 and not plan.adapter:
             read = away_from_edges(read, plan)
         if scale_rate_in_cells(plan):
             read = with_scattered_scales(read, plan)
         plain, how = empty_model(run.config, run.input.access), flags.picked(Placement)
         trained = Trained(flags.scale_learning_rate > 0, bool(flags.gradient_checkpointing), flags.router_loss_weight)
         return _with_notices(load_sharded(plain, plan, read, how, trained if flags.do_train else None), flags)
+
+
+def _is_unsettled(run: Run) -> bool:
+    """Whether release 0.1 solved the codes. It left weights anywhere in their cells."""
+    solved = [stage["flags"] for stage in run.record()["stages"] if stage["flags"].get("calib_algorithm") in SOLVERS]
+    return bool(solved and solved[-1].get("reads_as_released", True))
 
 
 def load_teacher(run: Run) -> LanguageModel | None:

@@ -125,15 +125,21 @@ def grouped_parameters(
 ) -> list[dict[str, Any]]:
     """Four groups: the blocks' 2-D matrices; embeddings, head and stacks of experts; vectors; and the scales.
 
-    A `code_rate` is for the first, and for a fifth with those of the second that are quantized.
+    A `code_rate` is for quantized weights. The first group then has no others, and a fifth has those of the second.
     """
     stack = find_blocks(model.model)[0] + "."
     settings = [(code_rate or rate, decay), (rate, decay), (rate, 0.0), (scale_rate, 0.0), (code_rate, decay)]
     groups: list[dict[str, Any]] = [{"params": [], "lr": lr, "weight_decay": weight} for lr, weight in settings]
+    in_blocks, *by_kind, with_codes = groups
     for name, tensor in model.tensors.items():
+        kind = kind_of_parameter(name, tensor)
+        has_codes = name.removesuffix(".weight") in model.plan.weights
+        if kind == MATRIX and tensor.ndim == 2 and name.startswith(stack) and (has_codes or not code_rate):
+            group = in_blocks
+        elif code_rate and has_codes:
+            group = with_codes
+        else:
+            group = by_kind[kind]
         if tensor.requires_grad:
-            kind = kind_of_parameter(name, tensor)
-            is_in_a_block = kind == MATRIX and tensor.ndim == 2 and name.startswith(stack)
-            has_codes = code_rate and name.removesuffix(".weight") in model.plan.weights
-            groups[0 if is_in_a_block else 4 if has_codes else kind + 1]["params"].append(tensor)
-    return groups if groups[4]["params"] else groups[:4]
+            group["params"].append(tensor)
+    return groups if with_codes["params"] else groups[:4]

@@ -19,6 +19,8 @@ from common.quant.solvers import find_scales
 from common.storage.stage_files import plan_from_json
 from common.training.steady_codes import away_from_edges, with_scattered_scales
 
+KEPT = "model.layers.0.self_attn.o_proj"
+
 
 def codes(folder):
     stored, plan = tensors(folder), plan_from_json(json.loads((folder / "quantization/plan.json").read_text()))
@@ -98,13 +100,13 @@ def test_the_default_rate_is_in_cells_where_training_has_calibrations_aim(
 @pytest.mark.parametrize(("family", "bits"), [("llama", 2), ("qwen3_moe", 8)])
 def test_a_first_step_moves_quantized_weights_by_that_share_of_a_cell(family, bits, text, tmp_path):
     model, flags = tiny.make_model(tmp_path / "model", family), ("--bf16", "false", "--do_eval", "false")
-    stage("calibrate", model, text, tmp_path / "start", "--quant_cfg", f"INT{bits}_W", *flags)
+    stage("calibrate", model, text, tmp_path / "start", "--quant_cfg", f"INT{bits}_W", "--ignore", KEPT, *flags)
     flags += ("--max_steps", 1, "--scale_learning_rate", 0, "--adam_epsilon", 1e-30)
     stage("qad", tmp_path / "start", text, tmp_path / "out", *flags, ranks=2)
     before, after = tensors(tmp_path / "start"), tensors(tmp_path / "out")
     cell = statistics.median(float(scale.abs().mean()) for name, scale in before.items() if name.endswith(".scale"))
     moved = {name: float((after[name] - before[name]).abs().max()) for name in before}
-    assert moved["model.norm.weight"] == pytest.approx(3e-5, rel=0.01)
+    assert [moved["model.norm.weight"], moved.pop(f"{KEPT}.weight")] == pytest.approx([3e-5] * 2, rel=0.01)
     in_cells = [distance / cell for name, distance in moved.items() if re.search("proj.weight", name) and distance]
     assert len(in_cells) > 10 and in_cells == pytest.approx([1e-4] * len(in_cells), rel=0.3)
 
