@@ -19,7 +19,7 @@ from ..system.ranks import is_main, on_main, progress_bar, together
 from .coupling import Band, measure_couplings
 from .layers import Calibration, compress_groups, input_scale, is_divisible
 from .reconstruction import Reconstruction
-from .smoothing import awq_factors, outlier_factors, smooth, smoothquant_factors
+from .smoothing import awq_factors, balanced_factors, smooth, smoothquant_factors
 from .sweep import Group, InputStatistics, Sweep, group_by_input, load_outside, materialize, observe
 
 
@@ -100,7 +100,7 @@ def _compress(
         fit = Reconstruction(sweep, groups, how.opening_tokens)
         statistics, largest_kv = fit.run_original(changed, list(kv))
         if how.smooths_outliers:  # which leaves the targets as they are, and makes no key or value larger
-            not_smoothed = smooth(sweep, changed, statistics, outlier_factors)
+            not_smoothed = smooth(sweep, changed, statistics, balanced_factors)
         stages = fit.stages(changed)
     else:
         with_hessian = how.solves_codes or how.prune_algorithm == "sparsegpt"

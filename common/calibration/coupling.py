@@ -67,6 +67,11 @@ def measure_couplings(sweep: Sweep, layers: Group) -> dict[str, list[Band]]:
     return couplings
 
 
+def bytes_to_measure(rows: int) -> int:
+    """For a layer's two sums in float64."""
+    return 16 * rows * min(rows, _ROWS_IN_A_BAND)
+
+
 def _first_batches(sweep: Sweep) -> dict[int, int]:
     """This rank's among those with the first tokens, and their numbers among all ranks'."""
     sizes = gather([batch.numel() for batch in sweep.batches])
@@ -107,7 +112,7 @@ def _gradients(sweep: Sweep, layers: Group, batch: int, seed: int) -> list[tuple
         except torch.OutOfMemoryError:
             raise
         except RuntimeError:  # a model's own code may be written for inference alone
-            _warn_once(f"{type(sweep.model).__name__} has no backward pass, so its rows are rounded one by one.")
+            _warn_once(f"{type(sweep.model).__name__} has no backward pass, so its rows are not coupled.")
             return []
     return [
         (name, gradient.reshape(-1, layers[name].out_features).float())
@@ -144,7 +149,7 @@ def in_turns(group: Group, couplings: dict[str, list[Band]]) -> Iterator[Group]:
             errors = layer.weight[rows[name]].float() - part.served_weight()
             for key in _keys_by_row(layer):
                 getattr(layer, key)[rows[name]] = getattr(part, key)
-            for band in couplings.get(name, []):
+            for band in couplings.get(name, []) if turn < _TURNS - 1 else []:
                 now, later = _stretches(band, turn)
                 error, errors = errors.tensor_split([now.stop - now.start])
                 answer = torch.linalg.solve(band.metric[later, later], band.metric[later, now])

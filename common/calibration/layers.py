@@ -29,6 +29,7 @@ from .coupling import Band, in_turns
 from .sweep import Group, InputStatistics
 
 SOLVERS = ("gptq", "reconstruct")  # these choose a layer's codes together
+_DAMPENING_AT_ONE_TOKEN_PER_INPUT = 2
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,10 @@ class Known:
 
         self.dampening: Tensor | float = how.dampening
         if how.solves_codes and seen.hessian is not None:
-            self.dampening = without_outliers(seen.hessian, how.dampening)
+            if how.algorithm == "reconstruct":  # the fewer tokens show a correlation, the less it is trusted
+                inputs_per_token = seen.hessian.shape[-1] / seen.count.view(-1, 1, 1).clamp(min=1)
+                self.dampening += _DAMPENING_AT_ONE_TOKEN_PER_INPUT * inputs_per_token
+            self.dampening = without_outliers(seen.hessian, self.dampening)
         self.factor = cache(partial(factorize, cast(Tensor, seen.hessian), self.dampening))
 
 

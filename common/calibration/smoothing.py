@@ -10,6 +10,7 @@ from itertools import takewhile
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
@@ -23,6 +24,7 @@ from .sweep import Group, InputStatistics, Sweep
 Factors = Callable[[list[Projection], InputStatistics], Tensor]
 # How many times the median an input's largest value may be, by its bits. Coarser inputs hand more over to the weights.
 _TOLERATED = {None: 6.0, 8: 2.0, 4: 0.5}
+_MOST_BALANCING = 2  # an input that is quiet on this text may not be on another
 
 
 class Producer(NamedTuple):
@@ -48,8 +50,18 @@ def smooth(sweep: Sweep, groups: list[Group], statistics: list[InputStatistics],
     return left
 
 
-def outlier_factors(layers: list[Projection], seen: InputStatistics) -> Tensor:
-    """The weights take half of an outlier's excess, in logarithms. Other columns stay alike, which suits their scales.
+def balanced_factors(layers: list[Projection], seen: InputStatistics) -> Tensor:
+    """Outliers first. Then a column whose weights are small or whose input is strong gets more of its scale's range."""
+    factors, weights = _outlier_factors(layers, seen), [layer.weight for layer in layers if layer.spec]
+    if not weights or layers[0].kind == "expert":  # each of those sees few tokens
+        return factors
+    columns = sum(F.normalize(weight.float(), dim=-1).square().sum(-2) for weight in weights) ** 0.5 * factors
+    inputs = seen.squares.sqrt() / factors
+    return factors * _centred(inputs**0.25 / columns**0.5).clamp(1 / _MOST_BALANCING, _MOST_BALANCING)
+
+
+def _outlier_factors(layers: list[Projection], seen: InputStatistics) -> Tensor:
+    """The weights take half of an outlier's excess, in logarithms.
 
     Even unquantized inputs gain: an attention sink's huge ones magnify their columns' rounding errors.
     """
@@ -110,6 +122,8 @@ def find_producer(sweep: Sweep, layers: list[Projection]) -> Producer | None:
     *experts, _, width = layers[0].shape
     trial = 2.0 ** (torch.arange(width, device=layers[0].weight.device) % 3 - 1).expand(*experts, width)
     before, left_before = _all_outputs(sweep), _left_for_later(sweep)
+    if layers[0] not in before:  # an expert that these tokens miss would not show that a fold is wrong
+        return None
     for producer in _candidates(block, layers, list(before)):
         source = block.get_submodule(producer.name)
         touched = [p for module in (source, *layers) for p in module.state_dict(keep_vars=True).values()]

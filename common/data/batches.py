@@ -114,12 +114,13 @@ def openings(rows: list[np.ndarray], prefix: list[int], seed: int) -> list[np.nd
     return [np.array([*prefix, token]) for token in drawn]
 
 
-def in_batches(rows: list[np.ndarray]) -> list[Tensor]:
+def in_batches(rows: list[np.ndarray], tokens_in_the_first: int | None = None) -> list[Tensor]:
     """Token ids [rows, length], longest first. Only rows of one length share a batch, so no padding is observed."""
     batches: list[list[np.ndarray]] = []
     for ids in sorted(rows, key=lambda ids: -len(ids)):
         last = batches[-1] if batches else []
-        if not last or len(last[0]) != len(ids) or (len(last) + 1) * len(ids) > _CALIBRATION_TOKENS_PER_BATCH:
+        room = tokens_in_the_first if tokens_in_the_first and len(batches) == 1 else _CALIBRATION_TOKENS_PER_BATCH
+        if not last or len(last[0]) != len(ids) or (len(last) + 1) * len(ids) > room:
             batches.append([])
         batches[-1].append(ids)
     return [torch.from_numpy(np.stack(batch).astype(np.int64)) for batch in batches]

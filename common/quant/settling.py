@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from .formats import Format, to_codes, to_values
-
-_COLUMNS_PER_UPDATE = 128
+from .solvers import COLUMNS_PER_UPDATE
 
 
 def settle(
@@ -48,7 +47,7 @@ def settle(
         own = hessian.diagonal(dim1=-2, dim2=-1)[:, at, None] + extra
         return (hessian[:, at].double() @ errors + extra * errors[:, at]).float() / own, hessian[:, at, at] / own
 
-    stretches = [slice(start, start + _COLUMNS_PER_UPDATE) for start in range(0, shape[-1], _COLUMNS_PER_UPDATE)]
+    stretches = [slice(start, start + COLUMNS_PER_UPDATE) for start in range(0, shape[-1], COLUMNS_PER_UPDATE)]
     for at in stretches if changes_codes else []:
         away, pull = offsets(at)
         for index, column in enumerate(range(shape[-1])[at]):

@@ -29,7 +29,7 @@ from .formats import (
 from .quantizers import per_weight, quantize_weight
 
 _CANDIDATES = 24
-_COLUMNS_PER_UPDATE = 128
+COLUMNS_PER_UPDATE = 128
 
 
 class Scales(NamedTuple):
@@ -150,7 +150,7 @@ def partial_mask(scores: Tensor, sparsity: Sparsity, fraction: float) -> Tensor:
     return choose_mask(scores.masked_fill(final, torch.inf), Sparsity(fraction))
 
 
-def without_outliers(hessian: Tensor, dampening: float) -> Tensor:
+def without_outliers(hessian: Tensor, dampening: Tensor | float) -> Tensor:
     """`dampening` as a share of a mean in which no input counts for more than 30 typical ones.
 
     A single input of an attention sink can outweigh all others, and would damp away their correlations.
@@ -220,7 +220,7 @@ def solve(
     keep = torch.ones_like(work, dtype=torch.bool) if mask is None else by_column(mask.bool())
     scales, zeros = (None if each is None else by_column(each) for each in (scale, zero_point))
     pivots = upper.diagonal(dim1=-2, dim2=-1)[:, :, None]
-    stride = math.lcm(_COLUMNS_PER_UPDATE, sparsity.run or 1) if sparsity else _COLUMNS_PER_UPDATE
+    stride = math.lcm(COLUMNS_PER_UPDATE, sparsity.run or 1) if sparsity else COLUMNS_PER_UPDATE
 
     for start in range(0, shape[-1], stride):
         end = min(start + stride, shape[-1])

@@ -32,6 +32,8 @@ from ..system.ranks import (
 from .report import describe_plan, kinds_of_layers
 from .run import Run
 
+_TOKENS_TO_PROBE = 256
+
 
 def calibrate(run: Run) -> None:
     """Quantize and prune as the flags ask, if not yet done. Each block is a file, so an interrupted pass goes on."""
@@ -92,9 +94,11 @@ def _restoring_codes(run: Run) -> Callable[[dict[str, Tensor], Findings], None]:
 
 
 def calibration_rows(run: Run, unseen: bool = False) -> list[np.ndarray]:
-    """`unseen` takes the next as many of the user's, if there are: on its own rows a solved layer looks too good."""
-    size = run.flags.calib_size
-    rows = chosen_rows(run.data.for_calibration, size * (1 + unseen), run.flags.seed)[-size:]
+    """`unseen` takes as many others, if there are: on its own rows a solved layer looks too good."""
+    size, documents = run.flags.calib_size, run.data.for_calibration
+    if unseen and len(run.data.calibration):
+        documents = run.data.train
+    rows = chosen_rows(documents, size * (1 + unseen), run.flags.seed)[-size:]
     return rows + chosen_rows(run.data.own, run.flags.own_rows_beside(sum(map(len, rows))), run.flags.seed)
 
 
@@ -105,7 +109,9 @@ def _batches(run: Run, how: Calibration) -> list[Tensor]:
     if (count := len(run.data.for_calibration)) < flags.calib_size:
         say(f"--calib_size {flags.calib_size} is lowered to {count}, the rows that there are.")
     more = openings(rows, added_prefix(run.input.tokenizer), flags.seed) if how.solves_codes else []
-    return in_batches(rows + more)
+    # The first batch is run many times, to find out how a block is built. It must reach every expert.
+    has_experts = any("expert" in name for name in run.input.sites)
+    return in_batches(rows + more, None if has_experts else _TOKENS_TO_PROBE)
 
 
 def _findings(run: Run) -> list[Findings]:

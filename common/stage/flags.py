@@ -95,7 +95,11 @@ class QuantizationFlags:
         choices=CALIBRATORS,
     )
     smoothing_strength: float | None = flag(None, "apply SmoothQuant first, with this alpha from 0 to 1", at_least=0)
-    dampening: float = flag(0.01, "share of the mean diagonal that GPTQ and SparseGPT add to a Hessian", at_least=0)
+    dampening: float = flag(
+        0.01,
+        "share of the mean diagonal that solvers add to a Hessian; reconstruct adds more on few tokens",
+        at_least=0,
+    )
     compress: bool = flag(False, "store the weights packed; with --lora this is QLoRA")
 
 

@@ -4,6 +4,7 @@ import math
 import shutil
 from typing import Any, NamedTuple
 
+from ..calibration.coupling import bytes_to_measure
 from ..model.architecture import find_blocks, find_sites, text_size
 from ..model.loading import may_attend_by_boundaries
 from ..quant.plan import Plan
@@ -83,9 +84,11 @@ def estimate(
 
     hessians = sum(math.prod(site.shape[:-2]) * site.shape[-1] ** 2 for site in first)
     largest = max((math.prod(site.shape) for site in first), default=0)
-    calibration = ((outside + block) * size + 12 * hessians + 20 * largest) * bool(calibration_tokens)
-    # Reconstruction also keeps the original's stream, and two targets.
-    copies = 4 if flags.calib_algorithm == "reconstruct" else 1
+    # Reconstruction also measures how rows are coupled, and keeps the original's stream and two targets.
+    reconstructs = flags.calib_algorithm == "reconstruct"
+    coupling = sum(bytes_to_measure(site.shape[0]) for site in first if site.kind != "expert") * reconstructs
+    calibration = ((outside + block) * size + 12 * hessians + 20 * largest + coupling) * bool(calibration_tokens)
+    copies = 4 if reconstructs else 1
     on_host = copies * calibration_tokens / (flags.shard_size or ranks) * config.hidden_size * size
     checkpoint = 12 * trained + (0 if adapter else frozen)
     return Needs(max(shards + working, calibration), shards, working, calibration, on_host, checkpoint, stored)

@@ -144,5 +144,6 @@ def test_every_row_is_in_one_batch_and_openings_begin_as_texts_do(seed):
     assert all(row[:-1].tolist() == prefix and row[-1] >= 5 for row in extra)
     assert sum(map(len, extra)) == pytest.approx(sum(map(len, rows)) / 16, abs=2)
 
-    batches = in_batches(rows + extra)
+    batches = in_batches(rows + extra, 256)
+    assert batches[0].numel() <= max(256, *map(len, rows))
     assert sorted(row for batch in batches for row in batch.tolist()) == sorted(row.tolist() for row in rows + extra)

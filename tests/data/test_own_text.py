@@ -10,6 +10,7 @@ from stages import arguments, assert_refused, copy_of, differing, keywords, stag
 import common
 import qad
 from common.data.own_prompts import Prompts
+from common.stage.calibrating import calibration_rows
 
 
 def beginnings(tokenizer, length):
@@ -61,9 +62,10 @@ def test_qat_distils_on_its_own_text_and_learns_the_labels_of_any_other(llama, t
 
 def test_a_solver_and_training_get_different_rows(llama, tmp_path):
     given = keywords(llama, None, tmp_path, quant_cfg="INT4_W", train_size=24, do_eval=False)
-    data = common.open_run(common.parse_flags(qad.Flags, **given)).data
+    data = (run := common.open_run(common.parse_flags(qad.Flags, **given))).data
     trained, solved = ({tuple(rows[i].ids) for i in range(len(rows))} for rows in (data.train, data.for_calibration))
     assert (len(trained), len(solved)) == (24, 16) and len(trained & solved) < 4  # long prompts fill a short row alike
+    assert {tuple(row) for row in calibration_rows(run, unseen=True)} <= trained  # which --target_size weighs layers on
 
 
 @pytest.mark.parametrize(
