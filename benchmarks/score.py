@@ -17,8 +17,15 @@ from transformers import AutoModelForCausalLM
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
+def widen(model, _):
+    """The first call unpacks NVFP4 to bfloat16, whatever the model's dtype."""
+    for part in model.children():
+        part.float()
+
+
 def load(name):
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(DEVICE)
+    model.register_forward_pre_hook(widen)
     if Path(name, "adapter_model").exists():
         from peft import PeftModel
 
