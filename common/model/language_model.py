@@ -88,6 +88,8 @@ class LanguageModel(nn.Module):
         self.transform = LogitTransform(multiplier, divisor, getattr(config, "final_logit_softcapping", None))
         self.router_weight = getattr(config, "router_aux_loss_coef", 0.0) if router_weight is None else router_weight
         self.chunks_logits = "logits_to_keep" in accepted
+        if self.chunks_logits:  # for a slice of the tokens, torch would copy a frozen head's weight once a row
+            self.ends[1].register_forward_pre_hook(lambda _, given: given[0].contiguous())
         self.takes_positions = self.packs = "position_ids" in accepted
         self.by_boundaries, self.longest = False, longest  # of a document
         self.caches: bool | None = None  # until it first samples
@@ -137,8 +139,6 @@ class LanguageModel(nn.Module):
 
         (decoder, head), watched = self.ends, [self.model.get_submodule(name) for name in watch]
         with ExitStack() as hooks:
-            if self.chunks_logits:  # for a slice of the tokens, torch would copy a frozen head's weight once a row
-                hooks.enter_context(head.register_forward_pre_hook(lambda _, given: given[0].contiguous()))
             for module in (decoder, *watched):
                 hooks.enter_context(module.register_forward_hook(keep))
             hooks.enter_context(decoder.register_forward_pre_hook(prepare, with_kwargs=True))

@@ -10,6 +10,7 @@ from stages import export, keywords, stage
 from transformers import AutoModelForCausalLM
 
 import common
+import qad
 import qat
 
 PROMPTS = [[5], [9, 40, 41, 200, 7], [300, 12]]
@@ -52,6 +53,17 @@ def test_answers_and_logits_are_those_of_the_served_model(family, text, tmp_path
         model(batch).logits(batch.labelled), logits[batch.labelled], atol=1e-5
     )
     steps.close()
+
+
+def test_a_frozen_head_is_not_copied_for_each_prompt(text, tmp_path):
+    given = keywords(quantized("llama", text, tmp_path)[0], text, tmp_path / "out")
+    run = common.open_run(common.parse_flags(qad.Flags, **given))
+    original = common.load_teacher(run)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        common.sample(run, original, PROMPTS, 2)
+    shapes = [shape for event in profile.events() for shape in event.input_shapes]
+    transposed = list(original.ends[1].weight.shape)[::-1]
+    assert transposed in shapes and [len(PROMPTS), *transposed] not in shapes
 
 
 def test_tokens_are_drawn_as_often_as_the_model_expects_them(text, tmp_path):
