@@ -135,7 +135,7 @@ def _with_own_text(run: Run) -> Data:
         tokens = int(run.data.train.lengths.sum()) if run.teacher else calibration_tokens(flags, run.data)
         files = own_text_files(run, {"train": min(flags.own_rows_beside(tokens), flags.own_text_size[0])})
         return replace(run.data, own=documents_in(files["train"]))
-    # A solver fits its own rows several times better than others, so they have little left to teach.
+    # A solver fits its own rows much better than others, so they have little left to teach.
     is_apart = run.steps and run.calibration and run.calibration.solves_codes and not flags.reads_as_released
     to_calibrate = min(flags.calib_size, flags.own_rows["train"]) if is_apart else 0
     files = own_text_files(run, flags.own_rows | {"calibration": to_calibrate})
