@@ -38,7 +38,7 @@ from common.model.architecture import text_modules  # noqa: E402
 ROWS = torch.randint(3, 320, (6, 24), generator=torch.Generator().manual_seed(0))
 SETTINGS = {"quant_cfg": "INT4_W", "group_size": 16, "max_steps": 1, "per_device_train_batch_size": 2}
 SETTINGS |= {"model_max_length": 48, "calib_size": 4, "own_text_share": 0, "torch_compile": False, "eval_answers": 0}
-SETTINGS |= {"load_best_model_at_end": False}
+SETTINGS |= {"load_best_model_at_end": False, "calib_algorithm": "reconstruct"}
 SECONDS = 300
 
 

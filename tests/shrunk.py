@@ -26,7 +26,7 @@ SIZES = {  # the first pattern that fits a whole key
     r"rotary_dim": 8,
     r".*_rank|.*_per_layer_input": 32,
     r".*(intermediate|ffn|inner|mlp|d_ff|dff|d_ssm|expert_hidden).*(size|dim|mlp)": 128,
-    r"n_inner|d_inner|d_ff|dff|mamba_d_ssm": 128,
+    r"n_inner|d_inner|d_ff|dim_ff|dff|mamba_d_ssm": 128,
     r".*hidden_(size|dim)|d_model|n_embd|.*_dim|dim|.*_width|width|.*(embed(ding)?|latent)_size": 64,
 }
 # Defaults of None with which some models cannot be built.

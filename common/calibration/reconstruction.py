@@ -93,7 +93,8 @@ class Reconstruction:
 
         def add(name: str, _layer: nn.Module, given: tuple, output: Tensor) -> None:
             nonlocal stream
-            output = output.reshape(*self.sweep.batches[self.sweep.running].shape, -1).float()
+            rows = len(self.sweep.batches[self.sweep.running])  # a model may put tokens of its own before each
+            output = output.reshape(rows, -1, output.shape[-1]).float()
             if gain := self.gains[name]:
                 stream = stream.view_as(output) + gain * output
             report(name, given[0], stream / gain if gain else output)

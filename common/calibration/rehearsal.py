@@ -59,11 +59,11 @@ def rehearse(model: Any, plan: Plan, read: Reader) -> None:
 
 
 def _looks_ahead(one: Tensor, other: Tensor) -> bool:
-    """From a block's outputs for two rows of 16 tokens whose second halves differ."""
-    if one.ndim < 2 or one.shape[-2] != 16:
+    """From a block's outputs for two rows of 16 tokens whose second halves differ. A model may have added tokens."""
+    if one.ndim < 2 or one.shape[-2] < 16:
         return False
-    before, after = ((one - other).float().narrow(-2, start, 8).norm() for start in (0, 8))
-    return bool(before > 0.02 * after)
+    difference = (one - other).float()
+    return bool(difference[..., :8, :].norm() > 0.02 * difference[..., 8:, :].norm())
 
 
 def _unload(block: nn.Module) -> None:

@@ -95,7 +95,8 @@ def test_fused_experts_are_trained_and_packed_one_by_one(family, text, scored, s
 @pytest.mark.parametrize("family", UNUSUAL)
 def test_an_unusual_structure_computes_what_it_did(family, text, scored, scored_rows, tmp_path):
     model_class, out = shrunk.make_model(tmp_path / "model", family), tmp_path / "out"
-    stage("calibrate", tmp_path / "model", text, out, "--quant_cfg", "INT4_W", "--eval_dataset", scored)
+    flags = ("--quant_cfg", "INT4_W", "--calib_algorithm", "reconstruct", "--own_text_share", 0)
+    stage("calibrate", tmp_path / "model", text, out, *flags, "--eval_dataset", scored)
     export(out, tmp_path / "packed")
     original = model_class.from_pretrained(tmp_path / "model")
     assert plain_loss(original, scored_rows) == pytest.approx(metrics(out)["original"]["loss"], rel=1e-3)
@@ -109,8 +110,9 @@ def test_a_model_whose_blocks_share_weights_is_refused_at_the_start(text, tmp_pa
     assert_refused(result, "one weight in several layers")
 
 
-def test_a_model_that_looks_ahead_is_refused_at_the_start(text, tmp_path):
-    shrunk.make_model(tmp_path / "model", "paligemma")
+@pytest.mark.parametrize("family", ["paligemma", "cpmant"])  # the second puts tokens of its own before each row
+def test_a_model_that_looks_ahead_is_refused_at_the_start(family, text, tmp_path):
+    shrunk.make_model(tmp_path / "model", family)
     result = stage("calibrate", tmp_path / "model", text, tmp_path / "out", "--quant_cfg", "INT4_W", ok=False)
     assert_refused(result, "sees later ones")
 
