@@ -35,7 +35,7 @@ def settle(
     mean = hessian.diagonal(dim1=-2, dim2=-1).mean(-1)[:, None, None]
     extra = (dampening * mean.where(mean > 0, 1)).clamp(min=1e-30)
 
-    def rounded(weights: Tensor, at: slice | int) -> Tensor:
+    def rounded(weights: Tensor, at: slice) -> Tensor:
         its_grid = scale[:, at], None if zero_point is None else zero_point[:, at], grid
         return to_values(to_codes(weights.float(), *its_grid), *its_grid)
 
@@ -49,13 +49,17 @@ def settle(
 
     stretches = [slice(start, start + COLUMNS_PER_UPDATE) for start in range(0, shape[-1], COLUMNS_PER_UPDATE)]
     for at in stretches if changes_codes else []:
+        # A column answers to the changes in those before it. Few codes change, so all columns are tried at once, until
+        # a round alters nothing. Each round makes at least one more column final.
         away, pull = offsets(at)
-        for index, column in enumerate(range(shape[-1])[at]):
-            masters[:, column] = (served[:, column] + away[:, index]).where(keep[:, column], 0)
-            change = rounded(masters[:, column], column) - served[:, column]
-            served[:, column] += change
-            errors[:, column] -= change
-            away[:, index + 1 :].addcmul_(pull[:, index + 1 :, index, None], change[:, None], value=-1)
+        earlier, changes = pull.tril(-1).double(), torch.zeros_like(away)
+        for _ in range(away.shape[1]):
+            masters[:, at] = (served[:, at] + away - (earlier @ changes.double()).float()).where(keep[:, at], 0)
+            before, changes = changes, rounded(masters[:, at], at) - served[:, at]
+            if changes.equal(before):
+                break
+        served[:, at] += changes
+        errors[:, at] -= changes
     for at in stretches:
         best = (served[:, at] + offsets(at)[0]).where(keep[:, at], 0).to(dtype)
         masters[:, at] = best.where(rounded(best, at) == served[:, at], masters[:, at])
