@@ -133,7 +133,8 @@ def warn(text: str) -> None:
 def progress_bar(label: str, total: int, done: int = 0, shown: bool = True) -> tqdm:
     options: dict[str, Any] = {"leave": False}
     if not sys.stderr.isatty():  # a job's log keeps every refresh, so it gets few, a line each
-        line = "{desc}: {n_fmt}/{total_fmt} [{elapsed}<{remaining}{postfix}]\n"
+        count = "{n_fmt}/{total_fmt} [{elapsed}<{remaining}" if total else "{n_fmt} [{elapsed}"
+        line = "{desc}: " + count + "{postfix}]\n"
         options |= {"bar_format": line, "mininterval": 30, "maxinterval": 600, "position": 0}
     return tqdm(desc=label, total=total, initial=done, disable=not (shown and is_main()), **options)
 
