@@ -55,7 +55,7 @@ def joined() -> Iterator[None]:
     if not dist.is_initialized():
         alone: dict[str, Any] = {} if is_launched else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
         dist.init_process_group(take_device(), timeout=timedelta(minutes=30), **alone)
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        atexit.register(_end_groups)
         check_enough_devices()
     patient_group()
     _lone_users += is_lone
@@ -64,7 +64,17 @@ def joined() -> Iterator[None]:
     finally:
         _lone_users -= is_lone
         if is_lone and not _lone_users:
-            dist.destroy_process_group()
+            _end_groups()
+
+
+def _end_groups() -> None:
+    """gloo's threads end with the last reference to their group, and not when it is destroyed.
+
+    They need Python to free the tensors of their last exchange, and abort the process if it is shutting down by then.
+    """
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    _group.cache_clear()
 
 
 def patient_group() -> Any:
@@ -233,7 +243,7 @@ def _watching_neighbour() -> Iterator[None]:
         dist.send(torch.zeros(1), (rank() + 1) % world_size(), group=ring)
         listener.join()
         gather(None)  # no rank leaves while another still listens
-        dist.destroy_process_group()
+        _end_groups()
 
 
 def _explain(error: Exception) -> str | None:
