@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..model.architecture import first_tensor
+from ..model.experts import is_routed_expert
 from ..model.installing import install
 from ..model.projection import Projection
 from ..quant.formats import Spec
@@ -111,14 +112,14 @@ def _compress(
         scales.copy_(input_scale(largest, spec, scales.dtype))
 
     # A single expert sees too few tokens to show how its rows are coupled.
-    in_parts = [group for group in changed if is_divisible(group, how) and not any("expert" in name for name in group)]
+    in_parts = [group for group in changed if is_divisible(group, how) and not any(map(is_routed_expert, group))]
     couplings = measure_couplings(sweep, dict(ChainMap(*in_parts))) if reconstructs else {}
     findings = Findings([list(group) for group in groups if len(group) > 1], [], {}, not_smoothed)
     for stage, statistics in stages:
         findings.output_errors.update(_solve(sweep, plan, how, stage, statistics, couplings))
         unseen = [group for group, seen in zip(stage, statistics, strict=True) if not seen.count.any()]
         layers = {name: layer for group in unseen for name, layer in group.items() if layer.kind != "embedding"}
-        findings.never_called.extend(name for name in layers if "expert" not in name)
+        findings.never_called.extend(name for name in layers if not is_routed_expert(name))
     return findings
 
 

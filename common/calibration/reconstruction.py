@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..model.architecture import first_tensor
+from ..model.experts import is_routed_expert
 from ..model.projection import Projection
 from ..quant.quantizers import quantize_input
 from ..quant.solvers import without_outliers
@@ -34,7 +35,7 @@ class Reconstruction:
         self.sweep, self.opening = sweep, opening
         # The two models send a token to different experts, so an expert has nothing to compare with.
         lone = [name_and_layer for group in groups if len(group) == 1 for name_and_layer in group.items()]
-        self.layers = {name: layer for name, layer in lone if "expert" not in name}
+        self.layers = {name: layer for name, layer in lone if not is_routed_expert(name)}
         self.gains = on_main(partial(gains_to_the_stream, sweep, self.layers))
         self.targets: dict[str, dict[int, Tensor]] = {name: {} for name in self.gains if self.layers[name].spec}
 

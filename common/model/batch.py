@@ -74,4 +74,5 @@ def batches_of_a_step(rows_by_batch: list[list[Row]], epoch: float) -> list[Batc
     """Every rank must call this, with the same number of batches."""
     batches = list(map(make_batch, rows_by_batch))
     tokens, labels = sum_over_ranks(sum(len(b.tokens) for b in batches), sum(len(b.labelled) for b in batches))
-    return [replace(batch, step_tokens=int(tokens), step_labels=int(labels), epoch=epoch) for batch in batches]
+    tokens, labels = max(int(tokens), 1), max(int(labels), 1)  # a step with none has a loss of 0, and not 0 / 0
+    return [replace(batch, step_tokens=tokens, step_labels=labels, epoch=epoch) for batch in batches]

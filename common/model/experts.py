@@ -11,6 +11,11 @@ from transformers.integrations.moe import ExpertsInterface
 INTERFACE = "nanoqat"
 
 
+def is_routed_expert(name: str) -> bool:
+    """Whether the layer of this name sees only the tokens that a router sends it. A shared expert sees them all."""
+    return "expert" in name and "shared" not in name
+
+
 def has_interface(module: nn.Module) -> bool:
     return hasattr(module, "has_gate") and hasattr(module, "is_transposed")
 

@@ -184,7 +184,8 @@ def factorize(hessian: Tensor, dampening: Tensor | float, sparsity: Sparsity | N
         if not failures.any():
             backwards, identity = backwards.flip(-2, -1), torch.eye(hessian.shape[-1], device=hessian.device)
             return Factor(order, torch.linalg.solve_triangular(backwards, identity, upper=True))
-        dampening = (10 * torch.as_tensor(dampening)).clamp(min=1e-3)
+        dampening = torch.as_tensor(dampening, device=hessian.device)
+        dampening = torch.where(failures[:, None, None] > 0, (10 * dampening).clamp(min=1e-3), dampening)
 
 
 def _column_order(diagonal: Tensor, sparsity: Sparsity | None) -> Tensor:

@@ -147,3 +147,15 @@ def test_every_row_is_in_one_batch_and_openings_begin_as_texts_do(seed):
     batches = in_batches(rows + extra, 256)
     assert batches[0].numel() <= max(256, *map(len, rows))
     assert sorted(row for batch in batches for row in batch.tolist()) == sorted(row.tolist() for row in rows + extra)
+
+
+def test_a_shared_expert_is_fitted_as_any_mlp(much_text, tmp_path):
+    """INT8 rounding keeps a weight's sign. Making up for the INT2 attention before it does not."""
+    sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+    model = tiny.make_model(tmp_path / "model", "qwen2_moe", shared_expert_intermediate_size=128, **sizes)
+    rules = [{"quantizer_name": "*weight_quantizer", "cfg": "INT8"}]
+    rules += [{"quantizer_name": "*self_attn*weight_quantizer", "cfg": "INT2"}]
+    flags = ("--quant_cfg", json.dumps({"quant_cfg": rules}), "--calib_algorithm", "reconstruct")
+    stage("calibrate", model, much_text, tmp_path / "out", *flags, *ALIKE)
+    name = "model.layers.1.mlp.shared_expert.down_proj.weight"
+    assert (tensors(model)[name] * tensors(tmp_path / "out")[name] < 0).float().mean() > 0.005

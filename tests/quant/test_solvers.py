@@ -114,3 +114,12 @@ def test_signed_scales_round_better_and_keep_their_signs_when_learned(spec, seed
     assert torch.equal(learned_scale(stored, torch.zeros_like(stored), spec), scales[1])
     grown = [learned_scale(each, torch.ones_like(stored), spec) for each in (stored, stored.abs())]
     assert torch.equal(grown[0], grown[1] * stored.sign())
+
+
+def test_an_expert_whose_factorization_fails_does_not_change_the_others():
+    inputs = torch.randn(64, 16, generator=torch.Generator().manual_seed(0))
+    sound = inputs.T @ inputs
+    indefinite = sound - 0.8 * sound.diagonal().mean() * torch.eye(16)
+    both = factorize(torch.stack([sound, indefinite]), 0.01, None).upper
+    assert both.isfinite().all()
+    torch.testing.assert_close(both[0], factorize(sound, 0.01, None).upper[0])
