@@ -34,9 +34,9 @@ _TODAY = datetime(2025, 1, 1)  # for templates that print the date, which would 
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, with_tools: bool, stops: Sequence[str] = (), as_released: bool = False) -> None:
-        """`stops` are the tokens at which an engine stops. Release 0.1 gave every template one form of turns."""
-        self.tokenizer, self.stops, self.as_released = tokenizer, stops, as_released
+    def __init__(self, tokenizer: Any, with_tools: bool, stops: Sequence[str] = ()) -> None:
+        """`stops` are the tokens at which an engine stops."""
+        self.tokenizer, self.stops = tokenizer, stops
         self.is_plain = not tokenizer.chat_template
         try:
             source = PLAIN_TEMPLATE if self.is_plain else tokenizer.get_chat_template(tools=[] if with_tools else None)
@@ -50,22 +50,22 @@ class ChatTemplate:
         self.symbol = re.compile(f"{special}|.", re.DOTALL)
         self.end_of_turn = re.compile(rf"\s*({special})?")
         self.wants_parts = self.wants_json_text = False
-        tools = [_TOOL] if with_tools and not as_released else None
-        if not as_released and not self._shows([_QUESTION, _MARKED_ANSWER], tools, 1):
+        tools = [_TOOL] if with_tools else None
+        if not self._shows([_QUESTION, _MARKED_ANSWER], tools, 1):
             self.wants_parts = True  # content as a list of typed parts
             self.wants_parts = self._shows([_QUESTION, _MARKED_ANSWER], tools, 1)
         prompt = self.render([_QUESTION], tools, add_generation_prompt=True)
         self.header = prompt[len(self._shared_start(prompt, self.render([_QUESTION], tools))) :]
         self.closing = self._around_mark([_QUESTION, _MARKED_ANSWER], tools)[1]
-        if not as_released and len(self.closing.split()) > _MOST_CLOSING_WORDS:
+        if len(self.closing.split()) > _MOST_CLOSING_WORDS:
             problem = (
                 f"the model's chat template puts an answer inside a text of its own ({self.closing.strip()!r:.80})."
             )
             raise UserError(f"{problem} Give the row as text or input_ids.")
-        self.knows_tools = "tools" in self.source if as_released else self._shows([_QUESTION], [_MARKED_TOOL], 1)
+        self.knows_tools = self._shows([_QUESTION], [_MARKED_TOOL], 1)
         used_tool: list[Any] = [_QUESTION, _MARKED_CALL, _MARKED_RESULT]
         self.knows_calls = self._shows(used_tool, tools, 2)
-        if not as_released and (not self.knows_calls or f"{{'value': '{_MARK}'}}" in self.render(used_tool, tools)):
+        if not self.knows_calls or f"{{'value': '{_MARK}'}}" in self.render(used_tool, tools):
             self.wants_json_text = True  # a call's arguments
             self.knows_calls = self.wants_json_text = self._shows(used_tool, tools, 2)
 
@@ -83,7 +83,7 @@ class ChatTemplate:
             message = message | {
                 "tool_calls": [c | {"function": f} for c, f in zip(message["tool_calls"], functions, strict=True)]
             }
-        if not self.as_released and (reasoning := reasoning_of(message)):
+        if reasoning := reasoning_of(message):
             message = message | dict.fromkeys(_REASONING, reasoning)
         return message
 

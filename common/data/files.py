@@ -67,10 +67,10 @@ def _without_fillers(value: Any) -> Any:
     return list(map(_without_fillers, value)) if is_nested else value
 
 
-def columnar(name: str, rows: Any, as_released: bool) -> Records:
+def columnar(name: str, rows: Any) -> Records:
     """pandas writes an empty cell as NaN, which alone differs from itself."""
     tidy = ({key: _without_fillers(cell) if cell == cell else None for key, cell in row.items()} for row in rows)
-    return numbered(name, rows if as_released else tidy)
+    return numbered(name, tidy)
 
 
 def _bytes_to_detect(file: IO[bytes]) -> bytes:
@@ -81,26 +81,24 @@ def _bytes_to_detect(file: IO[bytes]) -> bytes:
     return content.getvalue()
 
 
-def read_file(name: str, columns: Columns, encoding: str | None, as_released: bool = False) -> Records:
+def read_file(name: str, columns: Columns, encoding: str | None) -> Records:
     with _open(name) as file:
         kind = kind_of(file.name if isinstance(file, zipfile.ZipExtFile) else name)
         if kind == ".parquet":
             import pyarrow.parquet
 
             batches = pyarrow.parquet.ParquetFile(file, pre_buffer=False).iter_batches(batch_size=256)
-            yield from columnar(name, chain.from_iterable(batch.to_pylist() for batch in batches), as_released)
+            yield from columnar(name, chain.from_iterable(batch.to_pylist() for batch in batches))
             return
         if kind == ".arrow":
             import datasets
 
-            yield from columnar(name, datasets.Dataset.from_file(name), as_released)
+            yield from columnar(name, datasets.Dataset.from_file(name))
             return
         if not encoding:
             fix = "If that is wrong, name its encoding, as in --encoding cp1251."
             encoding, remark = detect_encoding(_bytes_to_detect(file), name, fix)
-            if remark and as_released:
-                encoding = "cp1252"  # the only code page that release 0.1 read
-            elif remark:
+            if remark:
                 yield name, Remark(remark)
     # A byte that does not decode is kept as a surrogate, and refused where its row is known.
     with io.TextIOWrapper(_open(name), encoding, errors="surrogateescape") as text:

@@ -37,17 +37,17 @@ _KINDS = [None, None, _LANGUAGES, _CODE, _ARITHMETIC, _ARITHMETIC, _REQUESTS, _R
 
 
 class Prompts:
-    """For rows of `length` tokens, of which the model writes at least a quarter. Release 0.1 had prose alone."""
+    """For rows of `length` tokens, of which the model writes at least a quarter."""
 
-    def __init__(self, tokenizer: Any, length: int, is_varied: bool) -> None:
-        self.tokenizer, self.length, self.kinds = tokenizer, length, _KINDS if is_varied else [None]
+    def __init__(self, tokenizer: Any, length: int) -> None:
+        self.tokenizer, self.length = tokenizer, length
         self.prefix = added_prefix(tokenizer)[: length - 2]
         self.ordinary = sorted(set(range(len(tokenizer))) - set(tokenizer.added_tokens_decoder))
         self.template = cache(self._template)
 
     def __call__(self, place: float, token: int) -> list[int]:
         """`place` runs from 0 towards 1 over the rows. `token` is a random one of `ordinary`."""
-        kind, draw = self.kinds[int(place * len(self.kinds))], random.Random(f"{place} {token}")
+        kind, draw = _KINDS[int(place * len(_KINDS))], random.Random(f"{place} {token}")
         if kind is None:
             return [*self.prefix, token]
         words = (self.tokenizer.decode(each).strip() for each in draw.choices(self.ordinary, k=64))

@@ -116,13 +116,8 @@ def unknown_columns(names: tuple[str, ...]) -> UserError:
     )
 
 
-def parse_row(
-    record: dict[str, Any], columns: Columns, vocab_size: int, as_released: bool = False
-) -> tuple[Any, tuple[str, ...]]:
-    """A str, Conversation, Document or LeftOut, and the columns that it was made from.
-
-    Release 0.1 knew none of the other tools' marks of what not to learn.
-    """
+def parse_row(record: dict[str, Any], columns: Columns, vocab_size: int) -> tuple[Any, tuple[str, ...]]:
+    """A str, Conversation, Document or LeftOut, and the columns that it was made from."""
     # An empty cell is no column, since tables that mix forms have every column in every row; unless it was asked for.
     filled = [name for name, value in record.items() if value not in (None, "")]
     named = [name for name in record if name not in filled and any(folded(name) == each for _, each in columns)]
@@ -132,14 +127,13 @@ def parse_row(
     if not form or any(found[field] in named for field in form):
         return _EMPTY, ()
     fields = [field for field in (*form, *FORMS[form]) if found.get(field) in filled]
-    fields = [field for field in fields if not (as_released and field in _MASKS)]
     values, source = {field: record[found[field]] for field in fields}, tuple(found[field] for field in fields)
     if form == ("input_ids",):
         return _tokens(values, vocab_size), source
     if form == ("text",):
         text = _text(values["text"], found["text"])
         return text if text.strip() else _EMPTY, source
-    if not as_released and any(folded(value) == "false" for name, value in record.items() if folded(name) in _VERDICTS):
+    if any(folded(value) == "false" for name, value in record.items() if folded(name) in _VERDICTS):
         return LeftOut("as an answer that is labelled false"), source
     if form == ("messages",):
         turns = _list(values["messages"], found["messages"])
@@ -151,14 +145,12 @@ def parse_row(
         prompt = values["prompt"]
         if context := _text(values.get("context", ""), found.get("context", "")).strip():
             prompt = f"{_text(prompt, found['prompt'])}\n\n{context}"
-        if as_released:
-            turns += _turns(prompt, "user") + _turns(values["completion"], "assistant")
-        else:  # as in TRL, the answers within a prompt are not learned
-            turns += [turn | {"weight": 0} for turn in _turns(_chat_in_a_cell(prompt), "user")]
-            turns += _turns(_chat_in_a_cell(values["completion"]), "assistant")
+        # As in TRL, the answers within a prompt are not learned.
+        turns += [turn | {"weight": 0} for turn in _turns(_chat_in_a_cell(prompt), "user")]
+        turns += _turns(_chat_in_a_cell(values["completion"]), "assistant")
     if len(turns) > MAX_TURNS:
         raise UserError(f"the conversation has {len(turns):,} turns, and the limit is {MAX_TURNS:,}. Split it.")
-    messages = [_message(turn) if as_released else _with_its_marks(_message(turn)) for turn in turns]
+    messages = [_with_its_marks(_message(turn)) for turn in turns]
     system = _message({"role": "system", "content": values.get("system")})
     if system not in messages[:1]:
         messages.insert(0, system)

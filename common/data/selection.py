@@ -14,9 +14,10 @@ import numpy as np
 
 from ..model.batch import IGNORED, Document
 from ..system.errors import UserError
+from ..system.files import cache_folder
 from ..system.ranks import gather, on_main, together, warn
 from .rows import LeftOut, folded, parse_columns
-from .sources import Source, cache_folder, find_source, read_source
+from .sources import Source, find_source, read_source
 from .tokenizing import Encoder, TokenFile, TokenRow, cached, digest
 
 _MOST_HELD_OUT, _ONE_IN = 256, 20
@@ -37,7 +38,6 @@ class DataSettings:
     encoding: str | None = None
     train_size: int = 0
     eval_size: int = 0
-    eval_size_is_each: bool = True  # release 0.1 shared it among the sources
     calib_size: int = 512
     model_max_length: int = 2048
     streaming: bool = False
@@ -45,7 +45,6 @@ class DataSettings:
     cache_dir: str | None = None
     do_train: bool = True
     do_eval: bool = True
-    reads_as_released: bool = False  # for a run that release 0.1 began
 
 
 class _Part(NamedTuple):
@@ -89,6 +88,7 @@ class Data:
     summary: str
     fingerprint: str  # of the tokens and labels selected
     stream: Callable[[int], Iterator[tuple[int, Document]]] | None  # from a position: (next position, document), ...
+    streamed_files: Sequence[str] = ()  # the fingerprint knows only their start
     own: Documents = field(default_factory=lambda: Documents([]))  # the model's text, to mix in
     calibration: Documents = field(default_factory=lambda: Documents([]))  # rows for that alone, if there are any
 
@@ -101,17 +101,7 @@ def prepare_data(how: DataSettings, tokenizer: Any, vocab_size: int, stop_tokens
     """Every rank calls this, and gets the same data."""
     _check(how)
     stops = tuple(tokenizer.convert_ids_to_tokens(list(stop_tokens)))
-    encoder = cache(
-        partial(
-            Encoder,
-            tokenizer,
-            vocab_size,
-            how.model_max_length,
-            parse_columns(how.columns),
-            stops,
-            how.reads_as_released,
-        )
-    )
+    encoder = cache(partial(Encoder, tokenizer, vocab_size, how.model_max_length, parse_columns(how.columns), stops))
     train_sources, eval_sources = on_main(lambda: _find_sources(how))
     select = cache(lambda: _select(how, encoder(tuple(how.keep_columns)), encoder(()), train_sources, eval_sources))
     on_main(lambda: select().fingerprint)
@@ -143,10 +133,7 @@ def _find_sources(how: DataSettings) -> tuple[list[Source], list[Source]]:
     groups = []
     for flag, names in (("dataset_split", how.dataset), ("eval_split", eval_names)):
         split, for_eval = getattr(how, flag), flag == "eval_split"
-        sources = [
-            find_source(name, how.dataset_config, split, for_eval, how.cache_dir, how.reads_as_released)
-            for name in names
-        ]
+        sources = [find_source(name, how.dataset_config, split, for_eval, how.cache_dir) for name in names]
         sources = [source._replace(given=name) for source, name in zip(sources, names, strict=True)]
         if split and names and not any(source.splits for source in sources):
             raise UserError(f"--{flag} {split}: {names[0]} has no splits, as folders and hub data do. Drop the flag.")
@@ -157,9 +144,7 @@ def _find_sources(how: DataSettings) -> tuple[list[Source], list[Source]]:
 
 
 def _rows(how: DataSettings, encoder: Encoder, source: Source, lazily: bool, skip: int = 0) -> Iterator[TokenRow]:
-    return encoder.rows(
-        read_source(source, encoder.columns, how.encoding, how.cache_dir, lazily, how.reads_as_released), skip
-    )
+    return encoder.rows(read_source(source, encoder.columns, how.encoding, how.cache_dir, lazily), skip)
 
 
 def _load(how: DataSettings, encoder: Encoder, source: Source, limit: int) -> _Part:
@@ -184,7 +169,6 @@ def _select(
         train, held = _hold_out(how, encoder, train_sources, weights, wanted)
     else:
         held = [_load(how, eval_encoder, source, how.eval_size) for source in eval_sources]
-        held = held if how.eval_size_is_each else _first(held, how.eval_size)
         train = [_load(how, encoder, source, wanted) for source in train_sources]
     _check_columns_used(how, encoder, train + held)
 
@@ -212,7 +196,8 @@ def _select(
     # Of the rows that a stream has yet to read, only the version of their source is known.
     fingerprint = digest([each.hexdigest() for each in hashes], versions)
     summary = "\n".join(lines + [f"Note: {note}." for note in notes])
-    return Data(Documents(train), Documents(held), summary, fingerprint, stream)
+    streamed_files = [file for source in train_sources for file in source.files] if stream else []
+    return Data(Documents(train), Documents(held), summary, fingerprint, stream, streamed_files)
 
 
 def _hold_out(
@@ -234,7 +219,7 @@ def _hold_out(
 
 
 def _notes(how: DataSettings, train: _Parts, held: _Parts) -> Iterator[str]:
-    apart = [[part] for part in held] if how.eval_size_is_each and (how.eval_dataset or how.eval_split) else [held]
+    apart = [[part] for part in held] if how.eval_dataset or how.eval_split else [held]
     for flag, parts in (("train_size", [] if how.streaming else train), *(("eval_size", each) for each in apart)):
         if parts and (size := sum(len(part.rows) for part in parts)) < getattr(how, flag):
             where = f" in {parts[0].source.name}" if flag == "eval_size" and len(apart) > 1 else ""

@@ -39,7 +39,7 @@ def as_served(template: ChatTemplate, conversation: Conversation, most_tokens: i
         notices.append("the model has no chat template, so turns are written as 'User: ...' and 'Assistant: ...'")
     elif spelled != conversation:
         notices.append("the chat template has no place for tools, so they are written as text")
-    if template.as_released or len(answers) < sum(map(is_learned, spelled.messages)):
+    if len(answers) < sum(map(is_learned, spelled.messages)):
         return Written(text, answers, tuple(notices))
     if is_learned(spelled.messages[-1]):
         text, answers = _with_last_turn_as_generated(template, spelled, text, answers)

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..system.errors import Interrupted, UserError, did_you_mean, first_line
+from ..system.errors import Interrupted, NotFound, UserError, did_you_mean, first_line
 from .files import Records, columnar, kind_of, read_file
 from .rows import Columns
 
@@ -28,14 +28,7 @@ class Source(NamedTuple):
     given: str = ""  # the name as the user wrote it
 
 
-def cache_folder(cache_dir: str | None) -> Path:
-    home = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
-    return Path(cache_dir or home).expanduser() / "nanoqat"
-
-
-def find_source(
-    name: str, config: str | None, split: str | None, for_eval: bool, cache_dir: str | None, as_released: bool = False
-) -> Source:
+def find_source(name: str, config: str | None, split: str | None, for_eval: bool, cache_dir: str | None) -> Source:
     splits = (split,) if split else ("validation", "test", "*") if for_eval else ("train", "*")
     path, note = Path(os.path.expanduser(name)), ""
     if path.is_dir():
@@ -48,7 +41,7 @@ def find_source(
             return Source(str(path), "repository", *_stamp(everything), config, splits)
         names = [str(file.relative_to(path)) for file in everything if not _NOT_DATA.fullmatch(file.name)]
         data = [file for file in names if kind_of(file) in _KINDS]
-        if not (as_released or split):
+        if not split:
             data = _without_other_splits(data, for_eval, name)
         files = [path / file for file in _of_split(data, splits, name)]
         if not files:
@@ -62,7 +55,7 @@ def find_source(
         return Source(name, "files", *_stamp(files))
     nearby = did_you_mean(path.name, [file.name for file in path.parent.glob("*") if kind_of(file.name) in _KINDS])
     if kind_of(name) in _KINDS or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*(:[\w.-]+)?", name):
-        raise UserError(f"There is no data file or folder {name}. Check the path.{nearby}")
+        raise NotFound(f"There is no data file or folder {name}. Check the path.{nearby}")
     name, _, own_config = name.partition(":")
     name = _HUB_NAMES.get(name, name)
     revision = _hub_revision(name, cache_dir, nearby)
@@ -108,35 +101,26 @@ def _hub_revision(name: str, cache_dir: str | None, nearby: str) -> str:
         return hub.resolve_revision(name, repo_type="dataset", cache_dir=cache_dir).resolved
     except (hub.errors.RepositoryNotFoundError, hub.errors.HFValidationError):
         fix = f"Check the name; for a private or gated one, run `hf auth login`.{nearby}"
-        raise UserError(f"{name} is not a file or folder here, nor a data set on the hub you may read. {fix}") from None
+        raise NotFound(f"{name} is not a file or folder here, nor a data set on the hub you may read. {fix}") from None
     except Exception as error:  # whatever the hub's HTTP library raises
-        if (noted := cache_folder(cache_dir) / f"{name.replace('/', '--')}.revision").exists():  # by release 0.1
-            return noted.read_text()
         if hub.constants.HF_HUB_OFFLINE:
             return ""
-        raise UserError(
+        raise NotFound(
             f"{name} is not a file or folder here, and the hub at {hub.constants.ENDPOINT} cannot be reached "
             f"({first_line(error.__cause__ or error):.200}). Check the name and the network, or give a local copy; "
             f"HF_HUB_OFFLINE=1 uses one that is already downloaded.{nearby}"
         ) from None
 
 
-def read_source(
-    source: Source,
-    columns: Columns,
-    encoding: str | None,
-    cache_dir: str | None,
-    lazily: bool,
-    as_released: bool = False,
-) -> Records:
+def read_source(source: Source, columns: Columns, encoding: str | None, cache_dir: str | None, lazily: bool) -> Records:
     """`lazily` reads from the hub as rows are needed, instead of downloading all first."""
     name = source.name
     try:
         if source.kind != "files":
-            yield from columnar(name, _load_dataset(source, cache_dir, lazily).with_format(None), as_released)
+            yield from columnar(name, _load_dataset(source, cache_dir, lazily).with_format(None))
             return
         for name in source.files:
-            yield from read_file(name, columns, encoding, as_released)
+            yield from read_file(name, columns, encoding)
     except (UserError, Interrupted):
         raise
     except Exception as error:  # decompressors, Arrow and datasets have errors of their own for damaged input

@@ -27,7 +27,7 @@ from .files import Records, broken
 from .rows import Columns, Conversation, LeftOut, Passage, Remark, added_prefix, kept_columns, parse_row
 from .served_turns import as_served
 
-_VERSION = 2  # raise this when the same row would give other tokens or labels
+READER_VERSION = 2  # raise this when the same row would give other tokens or labels
 _BATCH_ROWS, _BATCH_CHARACTERS = 512, 1 << 20  # what the tokenizer's threads share at a time
 _CHARACTERS_PER_TOKEN = 64  # far above any text's mean, so the rest of a long row need not be tokenized to be cut off
 _INDEX = np.dtype([(name, "<i8") for name in ("start", "length", "labelled", "truncated", "number", "digest")])
@@ -56,23 +56,16 @@ class Encoder:
     """Turns records into rows of tokens and labels."""
 
     def __init__(
-        self,
-        tokenizer: Any,
-        vocab_size: int,
-        max_length: int,
-        columns: Columns,
-        stops: tuple,
-        as_released: bool,
-        keep: tuple,
+        self, tokenizer: Any, vocab_size: int, max_length: int, columns: Columns, stops: tuple, keep: tuple
     ) -> None:
         self.tokenizer, self.vocab_size, self.max_length, self.columns = tokenizer, vocab_size, max_length, columns
-        self.stops, self.as_released, self.keep = stops, as_released, keep
+        self.stops, self.keep = stops, keep
         self.templates: dict[bool, ChatTemplate] = {}
         self.leading = added_prefix(tokenizer)
         rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
         special = self.leading, tokenizer.bos_token, tokenizer.eos_token, tokenizer.split_special_tokens
-        settings = tokenizer.chat_template, vocab_size, max_length, columns, stops, as_released, *keep
-        self.identity = digest(_VERSION, rules, special, *settings)
+        settings = tokenizer.chat_template, vocab_size, max_length, columns, stops, *keep
+        self.identity = digest(READER_VERSION, rules, special, *settings)
 
     def rows(self, records: Records, skip: int = 0) -> Iterator[TokenRow]:
         """Every row, in order. The first `skip` may come back empty, which saves tokenizing them."""
@@ -147,7 +140,7 @@ class Encoder:
             return _Pending(place, record)
         if isinstance(record, Passage):
             return _Pending(place, record, "".join(record))
-        content, origin = parse_row(record, self.columns, self.vocab_size, self.as_released)
+        content, origin = parse_row(record, self.columns, self.vocab_size)
         if not isinstance(content, Conversation):
             return _Pending(place, content, content if isinstance(content, str) else "", origin)
         written = as_served(self._template(content), content, self.max_length)
@@ -156,7 +149,7 @@ class Encoder:
     def _template(self, conversation: Conversation) -> ChatTemplate:
         with_tools = bool(conversation.tools)
         if with_tools not in self.templates:
-            self.templates[with_tools] = ChatTemplate(self.tokenizer, with_tools, self.stops, self.as_released)
+            self.templates[with_tools] = ChatTemplate(self.tokenizer, with_tools, self.stops)
         return self.templates[with_tools]
 
     def _document(self, pending: _Pending, ids: list[int], tokens_before: Callable[[int], int]) -> Any:
@@ -228,7 +221,7 @@ class TokenFile:
         report_start = len(content) - 8 - int.from_bytes(content[-8:].tobytes(), "little")
         self.report = json.loads(content[max(report_start, 0) : -8][: 1 << 20].tobytes())
         self.pairs = content[: 8 * self.report["tokens"]].view("<i4").reshape(-1, 2)
-        kept_start = report_start - self.report.get("kept_bytes", 0)
+        kept_start = report_start - self.report["kept_bytes"]
         self.index, self.kept = content[self.pairs.nbytes : kept_start].view(_INDEX), content[kept_start:report_start]
         self.line_starts = np.append(0, np.flatnonzero(self.kept == ord("\n")) + 1)
 

@@ -111,16 +111,16 @@ def find_sites(model: Any) -> dict[str, Site]:
     return sites
 
 
-def is_beside_experts(model: Any, name: str) -> bool:
+def _is_beside_experts(model: Any, name: str) -> bool:
     return hasattr(model.get_submodule(name.rpartition(".")[0]), "experts")
 
 
 def _is_router(model: Any, name: str) -> bool:
     """A matrix beside the experts, or the only one of a module that is beside them."""
     parent = name.rpartition(".")[0]
-    if is_beside_experts(model, name):
+    if _is_beside_experts(model, name):
         return True
-    is_nested = is_beside_experts(model, parent) and isinstance(model.get_submodule(name), nn.Linear)
+    is_nested = _is_beside_experts(model, parent) and isinstance(model.get_submodule(name), nn.Linear)
     return is_nested and sum(p.ndim > 1 for p in model.get_submodule(parent).parameters()) == 1
 
 
@@ -130,17 +130,17 @@ def text_size(model: Any) -> int:
     return sum(parameter.numel() for name, parameter in model.named_parameters() if name in names)
 
 
-def unfound_weights(model: Any, sites: dict[str, Site]) -> int:
-    """How many of the decoder's weights are in matrices that look like projections or experts, and are no site."""
+def unreached_weights(model: Any, sites: dict[str, Site]) -> dict[str, int]:
+    """The sizes of the decoder's matrices that look like projections or experts, and that no quantizer can reach."""
     inside, known = text_modules(model), {site.parameter for site in sites.values()}
-    return sum(
-        parameter.numel()
+    return {
+        name.removesuffix(".weight"): parameter.numel()
         for prefix, module in model.named_modules()
         if module in inside and not isinstance(module, nn.Embedding)
         for name, parameter in module.named_parameters(prefix, recurse=False)
         if name not in known and "bias" not in name.rpartition(".")[2]
         if parameter.ndim > 1 and min(parameter.shape[-2:]) >= _NARROWEST_PROJECTION
-    )
+    }
 
 
 def find_attention(model: Any) -> list[str]:

@@ -38,10 +38,10 @@ def matches(pattern: str, name: str, origin: str = "The pattern") -> bool:
         raise UserError(f"{origin} {pattern!r} is not a valid regular expression: {error}.") from None
 
 
-def ignored_by(patterns: list[str], sites: dict[str, Site], attention: list[str]) -> dict[str, str]:
-    """Each layer or attention module that --ignore names, and the words that name it."""
+def ignored_by(patterns: list[str], sites: dict[str, Site], others: list[str]) -> dict[str, str]:
+    """Each layer, and each of the `others`, that --ignore names, and the words that name it."""
     ignored: dict[str, str] = {}
-    names = [*sites, *attention]
+    names = [*sites, *others]
     for pattern in patterns:
         if not (matched := [name for name in names if matches(pattern, name, "--ignore")]):
             hint = did_you_mean(pattern, {name.rpartition(".")[2] for name in names})
@@ -51,10 +51,10 @@ def ignored_by(patterns: list[str], sites: dict[str, Site], attention: list[str]
 
 
 def assign(
-    scheme: Scheme, sites: dict[str, Site], attention: list[str], ignore: list[str], is_tied: bool = False
+    scheme: Scheme, sites: dict[str, Site], attention: list[str], ignored: dict[str, str], is_tied: bool = False
 ) -> Plan:
-    """`is_tied` says that the model's head is its embedding."""
-    ignored, choices = ignored_by(ignore, sites, attention), apply_rules(scheme, sites, attention)
+    """`ignored` is what `ignored_by` gives. `is_tied` says that the model's head is its embedding."""
+    ignored, choices = dict(ignored), apply_rules(scheme, sites, attention)
     result = Plan(scheme.name)
     shrunk: dict[int, int | None] = {}
     experts = {name: site for name, site in sites.items() if site.kind == "expert" and name not in ignored}

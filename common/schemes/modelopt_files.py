@@ -60,6 +60,12 @@ def plain_rules(content: dict[str, Any], file: Path, where: str) -> Any:
     return content.get("quantize")
 
 
+def with_its_imports(file: Path) -> list[Any]:
+    """All that a file of rules says, whichever other files it draws on."""
+    documents = documents_in(file)
+    return [plain_rules(each, file, f"--quant_cfg {file}") if is_as_published(each) else each for each in documents]
+
+
 class _Importer:
     def __init__(self, where: str) -> None:
         self.where, self.room = where, MAX_SETTINGS_VALUES

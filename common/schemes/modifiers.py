@@ -41,15 +41,14 @@ class StageRecipe:
     distill_modules: list[str] | None = None  # whose outputs are compared; empty for logits, None for no distillation
     distill_epochs: tuple[float, float] | None = None  # None is always
     notices: list[str] = field(default_factory=list)
-    as_released: bool = False  # for a run that release 0.1 began
     text: str = ""  # the recipe up to this stage, to be saved with the model
 
     def distils_at(self, epoch: float) -> bool:
         return self.distill_epochs is None or self.distill_epochs[0] <= epoch < self.distill_epochs[1]
 
 
-def settings_from(content: Any, where: str, model: ModelNames | None, as_released: bool = False) -> StageRecipe:
-    settings, seen = StageRecipe(as_released=as_released), []
+def settings_from(content: Any, where: str, model: ModelNames | None) -> StageRecipe:
+    settings, seen = StageRecipe(), []
     stage = Fields(content, where, model, settings.notices)
     for group in (key for key in content if str(key).endswith("_modifiers")):
         for name, values in stage.within(group, stage.take(group)).values.items():
@@ -254,7 +253,7 @@ def schemes_by_target(fields: Fields, settings: StageRecipe) -> dict[str, tuple[
     for source in (named, groups):
         for name, values in source.values.items():
             if str(name).upper() in NAMED_SCHEMES and not isinstance(values, dict):
-                cfgs |= dict.fromkeys(source.names(name, None), named_scheme(name.upper(), fields, settings))
+                cfgs |= dict.fromkeys(source.names(name, None), NAMED_SCHEMES[name.upper()])
             elif source is named:
                 raise fields.refusal("scheme", f"Use one of {', '.join(NAMED_SCHEMES)}, or config_groups.")
             else:
@@ -266,16 +265,6 @@ def schemes_by_target(fields: Fields, settings: StageRecipe) -> dict[str, tuple[
                 group.without_effect("export.py chooses how weights are packed", "format")
                 group.finish()
     return cfgs
-
-
-def named_scheme(name: str, fields: Fields, settings: StageRecipe) -> tuple[Any, Any]:
-    if name == "W8A16" and settings.as_released:
-        return "INT8", None
-    if name == "W8A16":
-        fields.notices.append(
-            f"{fields.where}: W8A16 has groups of 128, as in llm-compressor. In nanoqat 0.1 it had none."
-        )
-    return NAMED_SCHEMES[name]
 
 
 def rule_cfg(owner: Fields, name: str, kind: str, settings: StageRecipe) -> dict[str, Any] | None:

@@ -1,13 +1,15 @@
 """From the flags and what the input already is, to the plan: which layers are quantized, masked, packed or adapted."""
 
 import copy
+import math
+import re
 from dataclasses import replace
 from typing import Any
 
-from ..model.architecture import find_attention, find_blocks
+from ..model.architecture import find_attention, find_blocks, unreached_weights
 from ..quant.plan import Adapter, Plan, Site
 from ..schemes.assignment import assign, ignored_by
-from ..schemes.engines import LayerSpecs, attention_heads, warnings_for
+from ..schemes.engines import LayerSpecs, attention_heads, name_some, warnings_for
 from ..schemes.gguf_mixes import MixFacts, as_llama_cpp_cuts
 from ..schemes.modifiers import StageRecipe
 from ..schemes.presets import parse_sparsity
@@ -21,6 +23,7 @@ from .flags import Settings
 from .settings import is_gradual
 
 _SPARSE_FROM = 0.05  # a dense layer has next to no exact zeros
+_MOST_UNREACHED = 0.05  # of the decoder's weights. A run names a smaller share, and goes on
 _ONLY_WITH_A_SCHEME = ("group_size", "calib_algorithm", "smoothing_strength", "embedding_format", "target_size")
 
 
@@ -28,6 +31,8 @@ def make_plan(flags: Settings, recipe: StageRecipe, model: ModelFolder, pruned: 
     """Also returns the scheme, if this stage is the one that applies it."""
     plan, scheme = _quantized(flags, model)
     _refuse_shared_layers(model)
+    if pruned or (scheme and plan.weights):
+        _refuse_unreached_weights(flags, model)
     plan = replace(plan, masks=[name for name in model.sites if name in plan.masks or name in pruned])
     if not flags.sparsity or recipe.keep_zeros_layers:
         plan = _with_existing_zeros(flags, recipe, model, plan)
@@ -106,7 +111,9 @@ def _quantized(flags: Settings, model: ModelFolder) -> tuple[Plan, Scheme | None
         return plan, None
 
     scheme = scheme_for(flags, model)
-    chosen = assign(scheme, model.sites, find_attention(model.skeleton), flags.ignore, model.layout.is_tied)
+    chosen = assign(
+        scheme, model.sites, find_attention(model.skeleton), ignored_layers(flags, model), model.layout.is_tied
+    )
     if plan.is_quantized:
         wanted, has = (chosen.weights, chosen.inputs, chosen.kv), (plan.weights, plan.inputs, plan.kv)
         is_adjusted = flags.group_size or flags.ignore or flags.embedding_format or flags.target_size
@@ -136,8 +143,25 @@ def _passed_over(model: Any, sites: dict[str, Site]) -> dict[str, str]:
     return {name.removesuffix(".weight"): why[name.startswith(stack)] for name in others}
 
 
+def ignored_layers(flags: Settings, model: ModelFolder) -> dict[str, str]:
+    others = [*find_attention(model.skeleton), *unreached_weights(model.skeleton, model.sites)]
+    return ignored_by(flags.ignore, model.sites, others)
+
+
+def _refuse_unreached_weights(flags: Settings, model: ModelFolder) -> None:
+    sizes, ignored = unreached_weights(model.skeleton, model.sites), ignored_layers(flags, model)
+    unreached = [name for name in sizes if name not in ignored]
+    total = sum(sizes.values()) + sum(math.prod(site.shape) for site in model.projections.values())
+    if (share := sum(sizes[name] for name in unreached) / total) > _MOST_UNREACHED:
+        kinds = " ".join(dict.fromkeys(re.sub(r"^.*?\.\d+\.", "", name) for name in unreached))
+        raise UserError(
+            f"{share:.0%} of the decoder's weights cannot be compressed, since {model.name} multiplies them in a way "
+            f"of its own ({name_some(unreached)}). Use another model, or leave them as they are with --ignore {kinds}"
+        )
+
+
 def _projections(flags: Settings, model: ModelFolder) -> list[str]:
-    ignored = ignored_by(flags.ignore, model.sites, find_attention(model.skeleton))
+    ignored = ignored_layers(flags, model)
     return [name for name in model.projections if name not in ignored]
 
 

@@ -13,10 +13,9 @@ import numpy as np
 
 from ..data.batches import dealt
 from ..data.own_prompts import Prompts
-from ..data.sources import cache_folder
 from ..model.language_model import LanguageModel
 from ..model.sampling import Sampling, sample_tokens
-from ..system.files import write_text
+from ..system.files import cache_folder, write_text
 from ..system.ranks import gather, on_main, progress_bar, stop_if_requested
 from .models import load_frozen
 from .run import Run
@@ -29,13 +28,13 @@ def own_text_files(run: Run, rows: dict[str, int]) -> dict[str, str]:
     """A JSON Lines file for each split that has rows, written unless the run or the cache has it."""
     flags, original, length = run.flags, run.original, run.flags.own_length
     identity = [original.name, on_main(lambda: original.identity), str(original.config.dtype), flags.seed, length]
-    identity += ["varied", run.input.tokenizer.chat_template] * flags.own_text_is_varied
+    identity += [run.input.tokenizer.chat_template]
     cache = cache_folder(flags.cache_dir) / "own-text" / hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:24]
     kept = {split: run.folder / "own-text" / f"{split}.jsonl" for split in rows if rows[split]}
     cached = {split: cache / f"{split}-{rows[split]}.jsonl" for split in kept}
 
     if missing := on_main(lambda: {s: rows[s] for s in kept if not (kept[s].exists() or cached[s].exists())}):
-        prompts = Prompts(run.input.tokenizer, length, flags.own_text_is_varied)
+        prompts = Prompts(run.input.tokenizer, length)
         written = _write_rows(load_frozen(original, flags), prompts, missing, flags.seed)
         gc.collect()  # FSDP2's reference cycles would keep the model
         for split in missing:

@@ -8,7 +8,6 @@ from typing import Any
 from ..system.checkpoint_files import MANIFEST, check_whole_together, list_checkpoints
 from ..system.errors import UserError
 from ..system.files import read_json
-from ..system.ownership import record_in
 from ..system.ranks import on_main, say, warn, world_size
 from .flags import DECIDED, Settings
 
@@ -52,16 +51,6 @@ def earlier_settings(flags: Settings) -> dict[str, Any] | None:
     if named and not (named / MANIFEST).exists():
         raise UserError(f"--resume_from_checkpoint {named} is not a checkpoint. Give a checkpoint-<step> folder.")
     return read_json(named / MANIFEST)["record"]["stages"][-1]["flags"] if named else None
-
-
-def was_begun_by_the_release(flags: Any) -> bool:
-    """Whether the command goes on with a run of release 0.1, or with a recipe's stages that are."""
-    folder, named = Path(flags.output_dir), named_checkpoint(flags)
-    folders = [] if flags.overwrite_output_dir else [folder, *folder.glob("stages/*")]
-    records = [record for each in folders if (record := record_in(each, "run.json")) and "script" in record]
-    if named and (named / MANIFEST).exists():
-        records.append(read_json(named / MANIFEST)["record"]["stages"][-1]["flags"])
-    return any(record.get("reads_as_released", True) for record in records)
 
 
 def as_begun(flags: Settings, earlier: dict[str, Any]) -> Settings:

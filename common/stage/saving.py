@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from ..model.architecture import unfound_weights
+from ..model.architecture import unreached_weights
 from ..model.language_model import LanguageModel
 from ..quant.plan import Plan
 from ..storage.adapters import adapter_tensors, write_adapter
@@ -36,7 +36,7 @@ def save(run: Run, model: LanguageModel) -> None:
         _save_adapter(run, model, run.folder)
         eligible = [layer for name, layer in layers.items() if name in run.input.projections]
         total = sum(math.prod(site.shape) for site in run.input.projections.values())
-        total += unfound_weights(run.input.skeleton, run.input.sites)
+        total += sum(unreached_weights(run.input.skeleton, run.input.sites).values())
         run.metrics["peak_memory_gb"] = max(gather(peak_bytes())) / 1e9
         run.metrics["sparsity"] = sum(layer["pruned"] for layer in eligible) / total
         run.metrics["quantized"] = sum(layer["parameters"] for layer in eligible if layer["format"]) / total

@@ -236,8 +236,8 @@ def recipe_stages(flags: Any) -> Iterator[tuple[Any, StageRecipe]]:
         model = together(lambda: open_model(flags.model_name_or_path, Settings(**vars(flags)).picked(Access)))
     modules = {name: tuple(c.__name__ for c in type(module).__mro__) for name, module in model.skeleton.named_modules()}
     modules |= {name: ("Linear",) for name, site in model.sites.items() if site.kind == "expert"}
-    names, as_released = ModelNames(model.sites, modules), resuming.was_begun_by_the_release(flags)
-    settings = [settings_from(stage.content, stage.where, names, as_released) for stage in stages]
+    names = ModelNames(model.sites, modules)
+    settings = [settings_from(stage.content, stage.where, names) for stage in stages]
     runs = [_stage_flags(flags, stage.name, decided) for stage, decided in zip(stages, settings, strict=True)]
     for index in range(len(stages) - 1):
         runs[index].output_dir = runs[index + 1].model_name_or_path = str(folder / "stages" / str(index + 1))

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from ..model.architecture import find_decoder, find_head, find_sites, is_beside_experts, text_names, unique_tensors
+from ..model.architecture import find_decoder, find_head, find_sites, text_names, unique_tensors
 from ..quant.plan import Reader, Site
 from ..system.errors import UserError
 from .hub import Access, empty_model, empty_wrapper
@@ -52,13 +52,7 @@ class Layout:
 
     @cached_property
     def sites(self) -> dict[str, Site]:
-        sites = find_sites(self.skeleton)
-        if not self.access.reads_as_released:
-            return sites
-        nested = [n for n, site in sites.items() if site.kind == "router" and not is_beside_experts(self.skeleton, n)]
-        return {
-            n: site._replace(kind="linear") if n in nested else site for n, site in sites.items() if not site.is_bare
-        }
+        return find_sites(self.skeleton)
 
     @property
     def is_tied(self) -> bool:

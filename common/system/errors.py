@@ -18,6 +18,10 @@ class UserError(Exception):
     """Bad input. The message names the file, row or flag, the offending value and the fix."""
 
 
+class NotFound(UserError):
+    """A model or a data set is not where it was said to be, or the hub cannot be reached."""
+
+
 class Interrupted(Exception):
     """A signal asked the run to stop. The same command goes on from what was saved."""
 

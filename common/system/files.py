@@ -83,6 +83,11 @@ def check_output_dir(output_dir: str, inputs: Iterable[str | None], overwrite: b
         raise UserError(f"--output_dir {output_dir} already holds something else ({', '.join(others[:3])}). {fix}")
 
 
+def cache_folder(cache_dir: str | None) -> Path:
+    home = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
+    return Path(cache_dir or home).expanduser() / "nanoqat"
+
+
 def existing_parent(path: Path) -> Path:
     return next(parent for parent in (path.resolve(), *path.resolve().parents) if os.path.exists(parent))
 

@@ -12,9 +12,9 @@ from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
 from common.data import tokenizing
 from common.data.selection import DataSettings, describe_row, prepare_data
-from common.data.sources import cache_folder
 from common.system import ranks
 from common.system.errors import Interrupted, UserError
+from common.system.files import cache_folder
 
 TOKENIZER = make_tokenizer()
 DEFAULTS = {"model_max_length": 512, "calib_size": 4, "seed": 0}

@@ -14,7 +14,7 @@ from common.stage.calibrating import calibration_rows
 
 
 def beginnings(tokenizer, length):
-    prompts = Prompts(tokenizer, length, is_varied=True)
+    prompts = Prompts(tokenizer, length)
     return [prompts(row / 300, prompts.ordinary[row]) for row in range(300)]
 
 

@@ -112,7 +112,6 @@ def test_masks_beside_tokens_all_count(tmp_path):
     ids = tiny.make_tokenizer().convert_tokens_to_ids(list("abcde"))
     row = {"input_ids": ids, "completion_mask": [0, 0, 1, 1, 1], "assistant_masks": [True] * 4 + [False]}
     assert read(tmp_path, template(), row)[0] == "ab⟦cd⟧e"
-    assert read(tmp_path, template(), row, reads_as_released=True)[0] == "a⟦bcde⟧"
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import json
 
 import pytest
 import shrunk
+import tiny
 import torch
 from running import metrics
 from stages import assert_refused, export, plain_loss, stage, tensors
@@ -132,3 +133,14 @@ def test_a_mixed_scheme_names_the_matrices_that_engines_fuse(llama, text, tmp_pa
     targets = [group["targets"] for group in config["quantization_config"]["config_groups"].values()]
     assert targets[-1] == ["Linear"]
     assert sum(name.endswith(("self_attn.qkv_proj", "mlp.gate_up_proj")) for name in targets[0]) == 2
+
+
+@pytest.mark.parametrize("flags", [("--quant_cfg", "INT4_W", "--calib_algorithm", "max"), ("--sparsity", "2:4")])
+def test_large_weights_that_no_quantizer_reaches_stop_the_run_unless_they_are_ignored(flags, text, tmp_path):
+    model = tiny.make_model(tmp_path / "model", "jetmoe", kv_channels=16, num_local_experts=4, num_experts_per_tok=2)
+    refused = stage("calibrate", model, text, tmp_path / "out", *flags, ok=False)
+    assert_refused(refused, "cannot be compressed", "mlp.input_linear")
+    assert not (tmp_path / "out").exists()
+    advised = refused.stderr.rpartition("--ignore")[2].split()
+    stage("calibrate", model, text, tmp_path / "out", *flags, "--ignore", *advised)
+    assert 0 < metrics(tmp_path / "out")["quantized"] + metrics(tmp_path / "out")["sparsity"] < 0.1

@@ -82,14 +82,10 @@ def test_a_recipe_as_llm_compressor_saves_it():
     assert settings_from(found.content, found.where, None).flags["calib_algorithm"] == "awq"
 
 
-@pytest.mark.parametrize(("as_released", "unit"), [(False, "in groups of 64"), (True, "per channel")])
-def test_w8a16_has_groups_except_in_a_run_that_the_release_began(as_released, unit, llama, text, tmp_path):
+def test_w8a16_has_groups(llama, text, tmp_path):
     recipe = "a_stage: {a_modifiers: {QuantizationModifier: {scheme: W8A16}}}"
-    if as_released:
-        (tmp_path / "run.json").write_text('{"unresolved": {}, "script": "sparse_finetune"}')
     said = stage("sparse_finetune", llama, text, tmp_path, "--recipe", recipe, "--dry_run").stdout
-    assert f"weights INT8 {unit}" in said
-    assert ("W8A16 has groups of 128" in said) != as_released
+    assert "weights INT8 in groups of 64" in said
 
 
 def test_only_a_name_that_is_really_close_is_suggested():

@@ -36,7 +36,7 @@ def settings_of(value, *recipe_args, stage=None):
 
 
 def quantized(settings, width=256):
-    return assign(parse_quant_cfg(settings.flags["quant_cfg"], None), layers(width), [ATTENTION], [])
+    return assign(parse_quant_cfg(settings.flags["quant_cfg"], None), layers(width), [ATTENTION], {})
 
 
 def group(targets="Linear", **arguments):

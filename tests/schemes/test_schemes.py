@@ -7,7 +7,7 @@ import pytest
 
 from common.quant.formats import Spec
 from common.quant.plan import Site
-from common.schemes.assignment import assign, matches
+from common.schemes.assignment import assign, ignored_by, matches
 from common.schemes.presets import INPUT_FORMATS, NEAREST, PRESETS, WEIGHT_FORMATS
 from common.schemes.rules import parse_quant_cfg
 from common.system.errors import UserError
@@ -32,7 +32,8 @@ def layers(width=256, expert_rows=512):
 
 
 def assigned(quant_cfg, group_size=None, ignore=(), **shapes):
-    return assign(parse_quant_cfg(quant_cfg, group_size), layers(**shapes), [ATTENTION], list(ignore))
+    sites = layers(**shapes)
+    return assign(parse_quant_cfg(quant_cfg, group_size), sites, [ATTENTION], ignored_by(ignore, sites, [ATTENTION]))
 
 
 def rules(*pairs, **rest):

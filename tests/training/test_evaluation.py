@@ -1,7 +1,5 @@
 """The figures and answers that a stage reports, against transformers alone."""
 
-import json
-
 import numpy as np
 import pytest
 import tiny
@@ -58,26 +56,10 @@ def test_each_data_set_has_its_figures_and_its_answers(llama, text, tmp_path):
     assert all(line.startswith("    ") for line in answers if line)  # so a model's text is never read as Markdown
 
 
-def test_a_released_run_keeps_its_evaluation_rows_and_its_balancing_loss(text, scored, tmp_path):
-    """The release shared --eval_size among the sets, and balanced the experts under a teacher too."""
+def test_a_teacher_turns_the_balancing_loss_off(text, tmp_path):
     model, out = tiny.make_model(tmp_path / "model", "qwen3_moe", router_aux_loss_coef=0.5), tmp_path / "out"
-    first = [tmp_path / path.name for path in (text, scored)]
-    for path, whole in zip(first, (text, scored), strict=True):
-        path.write_text("".join(whole.read_text().splitlines(keepends=True)[:2]))
-    flags = ("--quant_cfg", "INT4_W", "--calib_algorithm", "max", "--max_steps", 2, "--save_steps", 1)
-    flags += ("--eval_size", 4, "--eval_dataset", *first)
-    stage("qad", model, text, out, *flags)
+    stage("qad", model, text, out, "--quant_cfg", "INT4_W", "--calib_algorithm", "max", "--max_steps", 2)
     assert [line["loss"] for line in log(out)] == pytest.approx([line["distill_loss"] for line in log(out)])
-
-    settings = json.loads((out / "run.json").read_text())
-    del settings["eval_size_is_each"], settings["router_loss_weight"]
-    (out / "run.json").write_text(json.dumps(settings))
-    (out / "nanoqat.json").unlink()
-    (out / "checkpoint-2").rename(tmp_path / "checkpoint-2")
-    for path, whole in zip(first, (text, scored), strict=True):
-        path.write_text(whole.read_text())
-    assert "Evaluation data: 4 rows" in stage("qad", model, text, out, *flags).stdout
-    assert log(out)[-1]["loss"] > log(out)[-1]["distill_loss"] + 0.5
 
 
 def test_a_model_whose_cache_fails_gives_the_same_answers(llama, text, tmp_path):
