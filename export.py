@@ -17,7 +17,6 @@ time, so one process on a CPU is enough for any model. docs/serving.md has the d
 
 import math
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import common
@@ -43,9 +42,12 @@ def export(flags: Flags) -> None:
     exports.check_destination(flags, flags.format)
     writer = exports.format_module(flags.format)
     served = common.open_served(flags)
-    warnings = writer.check(served)
+    warnings = exports.check(served, flags.format)
     for warning in warnings:
         common.warn(warning)
+
+    if left_behind := served.source.files_left_out():
+        common.say(f"Left behind, since no loader reads them: {', '.join(left_behind)}.")
 
     before = sum(map(math.prod, (served.shapes | served.unchanged).values())) * served.dtype.itemsize
     common.say(
@@ -58,7 +60,7 @@ def export(flags: Flags) -> None:
     with exports.whole_or_absent(flags, flags.format) as draft:
         writer.write(served, draft)
         if served.has_adapter and flags.format == "compressed-tensors":
-            served.save_adapter(draft / "adapter_model", str(Path(flags.output_dir).resolve()))
+            served.save_adapter(draft / "adapter_model")
         # The card travels with the folder, so its commands are to be run inside it.
         card = exports.model_card(served, flags.format, writer.commands(served, "."), warnings, flags.cache_dir)
         (draft / "README.md").write_text(card, encoding="utf-8")

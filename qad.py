@@ -11,6 +11,7 @@ another loss, optimizer or loop, copy this file and change `divergence` or `trai
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import common
@@ -42,9 +43,10 @@ def train(run: common.Run) -> None:
     flags, student, teacher = run.flags, common.load_model(run), common.load_teacher(run)
     groups = common.parameter_groups(run, student)
     optimizer = AdamW(groups, betas=(flags.adam_beta1, flags.adam_beta2), eps=flags.adam_epsilon, fused=True)
-    for step in common.steps(run, student, optimizer, teacher):  # resumes; evaluates, logs and saves between steps
+    objective = partial(loss, run, student, teacher)
+    for step in common.steps(run, student, optimizer, teacher, objective):  # resumes, evaluates, logs and saves
         for batch in step.batches:
-            terms = loss(run, student, teacher, batch)
+            terms = objective(batch)
             terms["loss"].backward()
             step.record(terms)
         if step.clip_gradients():  # false on every rank if one was not finite

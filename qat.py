@@ -12,6 +12,7 @@ learning, so the model learns the original's predictions, on text that the origi
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import common
@@ -25,8 +26,13 @@ class Flags(common.StageFlags):
     teacher_model: str | None = None  # no flag: `main` decides
 
 
-def loss(model: common.LanguageModel, batch: common.Batch) -> dict[str, Tensor]:
-    """This batch's share of the step's loss. The shares are added up, and any other entry is logged as well."""
+def loss(
+    run: common.Run, model: common.LanguageModel, teacher: common.LanguageModel | None, batch: common.Batch
+) -> dict[str, Tensor]:
+    """Return this batch's share of the step's loss. The shares are added up, and any other entry is logged as well."""
+    if teacher:  # only without --dataset: see `main`
+        target = teacher(batch)
+        return common.distillation_loss(model(batch), target, batch, run.flags)
     output = model(batch)
     return {"loss": common.label_loss(output, batch) + output.router_loss}
 
@@ -38,13 +44,10 @@ def train(run: common.Run) -> None:
     flags, model, teacher = run.flags, common.load_model(run), common.load_teacher(run)
     groups = common.parameter_groups(run, model)
     optimizer = AdamW(groups, betas=(flags.adam_beta1, flags.adam_beta2), eps=flags.adam_epsilon, fused=True)
-    for step in common.steps(run, model, optimizer, teacher):  # resumes; evaluates, logs and saves between steps
+    objective = partial(loss, run, model, teacher)
+    for step in common.steps(run, model, optimizer, teacher, objective):  # resumes, evaluates, logs and saves
         for batch in step.batches:
-            if teacher:
-                target = teacher(batch)
-                terms = common.distillation_loss(model(batch), target, batch, flags)
-            else:
-                terms = loss(model, batch)
+            terms = objective(batch)
             terms["loss"].backward()
             step.record(terms)
         if step.clip_gradients():  # false on every rank if one was not finite

@@ -7,6 +7,7 @@ PYTHONPATH=path/to/the/clone torchrun --nproc_per_node 8 qad_muon.py --quant_cfg
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import common
@@ -39,9 +40,10 @@ def train(run: common.Run) -> None:
     matrices, *groups = common.parameter_groups(run, student)
     muon = Muon([matrices], adjust_lr_fn="match_rms_adamw")  # so that --learning_rate means the same for both
     optimizer = AdamW(groups, betas=(flags.adam_beta1, flags.adam_beta2), eps=flags.adam_epsilon, fused=True)
-    for step in common.steps(run, student, [muon, optimizer], teacher):  # resumes; evaluates, logs and saves
+    objective = partial(loss, run, student, teacher)
+    for step in common.steps(run, student, [muon, optimizer], teacher, objective):  # resumes, evaluates, logs and saves
         for batch in step.batches:
-            terms = loss(run, student, teacher, batch)
+            terms = objective(batch)
             terms["loss"].backward()
             step.record(terms)
         if step.clip_gradients():  # false on every rank if one was not finite

@@ -5,7 +5,8 @@ from running import ROOT, Job, run
 from safetensors.torch import load_file
 
 QUICK = ("--torch_compile", "false", "--model_max_length", 64, "--calib_size", 16, "--logging_steps", 1)
-QUICK += ("--eval_answers", 0)
+# A tiny random model seldom gains on its evaluation rows, and would end on its start whatever was trained.
+QUICK += ("--eval_answers", 0, "--load_best_model_at_end", "false")
 
 
 def arguments(model, data, out, *flags):
@@ -34,7 +35,7 @@ def copy_of(script, folder, *changes):
 def keywords(model, data, out, **more):
     """What `arguments` gives, for a call from Python."""
     quick = {"torch_compile": False, "model_max_length": 64, "calib_size": 16, "logging_steps": 1}
-    quick["eval_answers"] = 0
+    quick |= {"eval_answers": 0, "load_best_model_at_end": False}
     return {"model_name_or_path": model, "dataset": [data] if data else [], "output_dir": out} | quick | more
 
 
@@ -44,9 +45,9 @@ def export(model, out, *flags):
 
 
 def tensors(folder, *subfolders):
-    files = [
-        file for name in subfolders or ("", "quantization", "masks") for file in (folder / name).glob("*.safetensors")
-    ]
+    """Of a quantized stage, the weights are the unrounded ones."""
+    subfolders = subfolders or ("weights" if (folder / "weights").is_dir() else "", "quantization", "masks")
+    files = [file for name in subfolders for file in (folder / name).glob("*.safetensors")]
     assert files
     return {name: tensor for file in files for name, tensor in load_file(file).items()}
 

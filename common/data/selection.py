@@ -196,7 +196,7 @@ def _select(
     # Of the rows that a stream has yet to read, only the version of their source is known.
     fingerprint = digest([each.hexdigest() for each in hashes], versions)
     summary = "\n".join(lines + [f"Note: {note}." for note in notes])
-    streamed_files = [file for source in train_sources for file in source.files] if stream else []
+    streamed_files = [file for source in train_sources for file in source.files] if how.streaming else []
     return Data(Documents(train), Documents(held), summary, fingerprint, stream, streamed_files)
 
 

@@ -9,7 +9,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from ..system.errors import require
+from ..system.errors import UserError, require
 
 FORMATS = {"compressed-tensors": "compressed", "gguf": "gguf_model", "modelopt": "modelopt"}
 FORMATS |= {"mlx": "mlx_model", "mxfp4": "mxfp4", "bf16": "plain"}
@@ -21,6 +21,26 @@ def format_module(name: str) -> ModuleType:
     if name in _LIBRARIES:
         require(_LIBRARIES[name], f"--format {name}")
     return import_module(f".{FORMATS[name]}", __name__)
+
+
+def refusals(model: Any) -> dict[str, str]:
+    """Ask every format whether it can hold the model, and return the reasons of those that cannot."""
+    reasons = {}
+    for name in FORMATS:
+        try:
+            format_module(name).check(model)
+        except UserError as refusal:
+            reasons[name] = str(refusal)
+    return reasons
+
+
+def check(model: Any, name: str) -> list[str]:
+    """Make a format's check. A refusal goes on to name the formats that do hold the model."""
+    try:
+        return format_module(name).check(model)
+    except UserError as refusal:
+        able = " or ".join(f"--format {other}" for other in sorted(FORMATS.keys() - refusals(model)))
+        raise UserError(f"{refusal} As it is, it can be written with {able}.") from None
 
 
 def usual_format(plan: Any) -> str:

@@ -11,23 +11,20 @@ def check_experts_apart(model: CodedModel, format_name: str) -> list[str]:
         return []
     if any(layer.kind == "expert" and layer.weight and layer.weight.per == "block" for layer in model.layers.values()):
         why = "the rows of their gate and up projections alternate, so a block of scales spans both"
-        raise UserError(f"--format {format_name} cannot hold these experts: {why}. Use --format bf16.")
+        raise UserError(f"--format {format_name} cannot hold these experts: {why}.")
     return ["vLLM reads this family's packed experts only from --format mxfp4."]
 
 
 def refuse_adapter(model: CodedModel, format_name: str) -> None:
     if model.has_adapter:
-        fix = "Use --format compressed-tensors for the packed base with its adapter, or --format bf16 to merge them."
-        raise UserError(f"--format {format_name} cannot hold the adapter of a QLoRA stage. {fix}")
+        raise UserError(f"--format {format_name} cannot hold the adapter of a QLoRA stage.")
 
 
 def refuse_partial_kv(model: CodedModel, format_name: str) -> None:
     keyed = [name.rpartition(".")[0] for name in model.layers if name.endswith(("k_proj", "qkv_proj", "c_attn"))]
     if model.kv and (plain := [name for name in keyed if name not in model.kv]):
         why = f"quantizes the KV cache of all layers or of none, and this stage leaves out {engines.name_some(plain)}"
-        raise UserError(
-            f"--format {format_name} {why}. Use --format bf16, or calibrate with one KV rule for all layers."
-        )
+        raise UserError(f"--format {format_name} {why}. Calibrate with one KV rule for all layers.")
 
 
 def lost_rounding(model: CodedModel, format_name: str) -> list[str]:

@@ -77,13 +77,13 @@ def write_checked(
         del item  # before the next one is read
     writer.close()
     files = TensorFiles(folder)
-    for name, found in zip(checksums, map(bytes_checksum, files.read_each(checksums)), strict=True):
-        require_match(name, found == checksums[name])
-    stored = files.read_each(f"{layer}{joint}{word}" for layer, (words, _) in layers.items() for word in words)
+    for name, expected in checksums.items():
+        require_match(name, bytes_checksum(files.read(name)) == expected)
     for layer, (words, expected) in layers.items():
         assert decode
         stop_alone_if_requested()
-        require_match(layer, value_checksum(decode(layer, {word: next(stored) for word in words})) == expected)
+        stored = {word: files.read(f"{layer}{joint}{word}") for word in words}
+        require_match(layer, value_checksum(decode(layer, stored)) == expected)
 
 
 def add_quantization_config(folder: Path, value: dict[str, Any], key: str = "quantization_config") -> None:
@@ -108,5 +108,8 @@ def folder_bytes(model: CodedModel) -> int:
     for name, shape in model.shapes.items():
         layer = model.layers.get(name.removesuffix(".weight"))
         total += stored_bytes(layer.shape if layer else shape, layer and layer.weight, model.dtype)
+    if model.has_adapter:
+        total += model.plan.adapter_size(model.source.sites) * model.dtype.itemsize
+        total += sum(2 * (len(name) + 150) for name in model.source.sites if model.plan.has_adapter(name))
     lines = {*model.unchanged, *model.shapes}
     return total + sum((len(n) + 100) * (5 if n.removesuffix(".weight") in model.layers else 1) for n in lines)

@@ -49,7 +49,11 @@ class CodedModel:
         self.config, self.tokenizer, self.layout = source.config, source.tokenizer, source.layout
         self.dtype, self.kv, self.is_quantized = source.config.dtype, self.plan.kv, self.plan.is_quantized
         self.has_adapter = self.plan.packed and self.plan.adapter is not None  # any other is merged
-        self.metrics = read_json(source.folder / "metrics.json") if (source.folder / "metrics.json").exists() else {}
+        self.metrics = read_json(source.folder / "metrics.json") if "codes_sha256" in self.record else {}
+        # The name of a local folder may be private.
+        self.public_name = (
+            Path(self.record["original_model"]).name if self.record["revision"] else self.config.model_type
+        )
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.layers: dict[str, LayerSpecs] = {}
         self.memory_names: dict[str, str] = {}
@@ -160,7 +164,8 @@ class CodedModel:
         lora_A, lora_B = (self.source.read(f"{layer}.lora_{side}").to(self.dtype).float() for side in "AB")
         return self._split(layer, lora_B @ lora_A * self.plan.adapter.scaling)[name]
 
-    def save_adapter(self, folder: Path, base_model: str) -> None:
+    def save_adapter(self, folder: Path, base_model: str | None = None) -> None:
+        """Write it for peft. A local path as its `base_model` is left out of an export."""
         assert self.plan.adapter
         adapter, sites, ours = published_as(self.plan.adapter, self.layout)
 

@@ -1,8 +1,6 @@
 """An export's directory and its README.md, which has the front matter that the Hugging Face Hub reads."""
 
 import re
-import shlex
-import shutil
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,34 +11,41 @@ import yaml
 from transformers.utils import cached_file
 
 from ..schemes import engines
+from ..storage import migration
+from ..storage.descriptions import remove_local_paths
+from ..storage.identity import digest_of
+from ..storage.output_folder import OF_A_MODEL, OutputFolder
 from ..system.errors import UserError
-from ..system.files import check_output_dir, lock, sync, unlock, write_json
-from ..system.ownership import OF_AN_EXPORT, copied_files, record_in, refuse_foreign_files, remove_own
+from ..system.files import FORMAT_VERSION, lock, unlock, write_json
 from .coded_model import CodedModel
 
-RECORD = "export.json"  # marks the folder as an export's
-ENTRY_POINTS = ("config.json", "model.gguf")  # loaders start from these, so they arrive last
-SHOWN_FLAGS = ("quant_cfg", "sparsity", "dataset", "own_text_share", "eval_dataset", "teacher_model")
+RECORD = "export.json"  # says what the folder is an export of
 ROWS = {"original": "original model", "start": "compressed, before training", "final": "final"}
 
 
-def origin(flags: Any, format_name: str) -> dict[str, str]:
+def _origin(flags: Any, format_name: str) -> dict[str, Any]:
+    """The source's path may be private, so only its hash is kept."""
     path = Path(flags.model_name_or_path)
-    return {"model_name_or_path": str(path.resolve() if path.exists() else path), "format": format_name}
+    return {
+        "format_version": FORMAT_VERSION,
+        "source": digest_of(path.resolve() if path.exists() else path),
+        "format": format_name,
+    }
 
 
 def check_destination(flags: Any, format_name: str) -> None:
     """The same export may be repeated. Replacing anything else takes --overwrite_output_dir."""
-    folder = Path(flags.output_dir)
-    earlier = record_in(folder, RECORD)
-    inputs = flags.model_name_or_path, flags.original_model
-    check_output_dir(flags.output_dir, inputs, flags.overwrite_output_dir or bool(earlier))
-    refuse_foreign_files(folder, OF_AN_EXPORT)
-    held, now = "a stage" if record_in(folder, "run.json") else None, origin(flags, format_name)
-    sources = now["model_name_or_path"], str(Path(flags.model_name_or_path).resolve())  # as release 0.1 kept a hub name
-    is_same = earlier and earlier["model_name_or_path"] in sources and earlier.get("format") == format_name
-    if earlier and not is_same and any((folder / name).exists() for name in ENTRY_POINTS):
-        held = f"the {earlier.get('format')} export of {earlier.get('model_name_or_path')}"
+    folder, now = Path(flags.output_dir), _origin(flags, format_name)
+    output = OutputFolder(folder, flags.cache_dir)
+    output.check_usable((flags.model_name_or_path, flags.original_model), flags.overwrite_output_dir)
+    output.refuse_foreign([*OF_A_MODEL, "model.gguf"] if format_name == "gguf" else OF_A_MODEL)
+    held = "a stage" if output.own([folder / "run.json"]) else None
+    if (folder / RECORD).exists() and any((folder / name).exists() for name in ("config.json", "model.gguf")):
+        earlier = migration.read_export_record(folder / RECORD, flags.model_name_or_path, now["source"])
+        if (earlier["source"], earlier["format"]) != (now["source"], format_name):
+            held = (
+                f"the {earlier['format']} export of {'this' if earlier['source'] == now['source'] else 'another'} model"
+            )
     if held and not flags.overwrite_output_dir:
         raise UserError(f"--output_dir {folder} already holds {held}. Choose another, or pass --overwrite_output_dir.")
 
@@ -48,27 +53,17 @@ def check_destination(flags: Any, format_name: str) -> None:
 @contextmanager
 def whole_or_absent(flags: Any, format_name: str) -> Iterator[Path]:
     """A folder to write into. Only if that succeeds do its files replace those of the output directory."""
-    folder = Path(flags.output_dir)
-    lock(folder)
-    draft = folder / ".export.partial"
-    shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir()
+    output = OutputFolder(Path(flags.output_dir), flags.cache_dir)
+    lock(output.path)
     try:
-        yield draft
-        for path in filter(Path.is_file, draft.rglob("*")):
-            sync(path)
-        names = sorted(path.name for path in draft.iterdir())
-        refuse_foreign_files(folder, OF_AN_EXPORT, names)
-        remove_own(folder, rf"(?!export\.json$)({OF_AN_EXPORT}|{copied_files(folder)}|(nanoqat|run)\.json)")
-        write_json(folder / RECORD, origin(flags, format_name) | {"files": names})
-        for path in sorted(draft.iterdir(), key=lambda path: path.name in ENTRY_POINTS):
-            if (folder / path.name).is_dir():  # it still holds a file of the user's
-                shutil.copytree(path, folder / path.name, dirs_exist_ok=True)
-            else:
-                path.replace(folder / path.name)
+        with output.drafting() as draft:
+            yield draft
+            for config in draft.rglob("*config.json"):
+                remove_local_paths(config)
+            write_json(draft / RECORD, _origin(flags, format_name))
+            output.remove("*")
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
-        unlock(folder)
+        unlock(output.path)
 
 
 def weight_bytes(folder: Path) -> int:
@@ -92,26 +87,33 @@ def licence(model: CodedModel, cache_dir: str | None) -> dict[str, object]:
         return {}
 
 
+def _describe(flags: dict[str, Any]) -> str:
+    """Say what a run did, without the names of its script, its files or its data."""
+    work = [f"pruned to {flags['sparsity']} by {flags['prune_algorithm']}"] if flags.get("sparsity") else []
+    work += [f"calibrated by {flags['calib_algorithm']}"] if flags.get("calib_algorithm") else []
+    if flags.get("do_train"):
+        teacher = "the original" if flags["teacher_model"] == "self" else "a teacher"
+        work.append(f"distilled from {teacher}" if flags["teacher_model"] else "trained on labels")
+    data = "the publisher's data" if flags.get("dataset") or flags.get("eval_dataset") else "the model's own text"
+    return text(f"{', '.join(work or ['evaluated']).capitalize()}, on {data}.")
+
+
 def model_card(model: CodedModel, format_name: str, commands: list, warnings: list, cache_dir: str | None) -> str:
     original = model.record["original_model"]
     schemes = Counter(engines.describe(*pair) for pair in model.schemes.values())
     front = {"pipeline_tag": "text-generation", "tags": ["nanoqat", format_name], **licence(model, cache_dir)}
     if model.record.get("revision"):  # the Hub takes only its own names, and only they have a revision
         front |= {"base_model": original, "base_model_relation": "quantized" if schemes else "finetune"}
-    lines = ["---", yaml.safe_dump(front).rstrip(), "---", "", f"# {text(Path(original).name)}, {format_name}", ""]
-    lines += [f"Made from {text(original)} with nanoqat.", "", "## Scheme", ""]
+    lines = ["---", yaml.safe_dump(front).rstrip(), "---", "", f"# {text(model.public_name)}, {format_name}", ""]
+    made_from = text(original) if model.record.get("revision") else f"a {text(model.public_name)} model"
+    lines += [f"Made from {made_from} with nanoqat.", "", "## Scheme", ""]
     lines += [f"- {count} layers: {scheme}" for scheme, count in schemes.items()] or ["- No layer is quantized."]
     lines += [f"- KV cache: {spec}" for spec in set(model.kv.values())]
     if sparsity := model.metrics.get("sparsity"):
         lines += [f"- {sparsity:.1%} of the eligible weights are pruned, and stored as zeros."]
 
     lines += ["", "## Stages", ""]
-    for number, stage in enumerate(model.record["stages"], 1):
-        flags, words = stage["flags"], [stage["script"]]
-        for key in filter(flags.get, SHOWN_FLAGS):
-            words += [f"--{key}", *map(str, flags[key] if isinstance(flags[key], list) else [flags[key]])]
-        own_text = "" if flags.get("dataset") or flags.get("eval_dataset") else ", on the model's own text"
-        lines += [f"{number}. {text(shlex.join(words))}{own_text}"]
+    lines += [f"{number}. {_describe(stage['flags'])}" for number, stage in enumerate(model.record["stages"], 1)]
 
     if measured := {label: model.metrics[key] for key, label in ROWS.items() if model.metrics.get(key)}:
         lines += ["", "## Measured by the last stage, on its evaluation rows", ""]

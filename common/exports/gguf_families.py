@@ -26,8 +26,8 @@ _ROTATING_NEIGHBOURS = (Arch.LLAMA, Arch.GRANITE, Arch.SMOLLM3)
 _MULTIMODAL_ROPE = ("mrope_section", "mrope_interleaved", "interleaved")
 
 
-def refuse(what: str, fix: str = "Use --format compressed-tensors.") -> UserError:
-    return UserError(f"--format gguf cannot hold {what}. {fix}")
+def refuse(what: str, fix: str = "") -> UserError:
+    return UserError(f"--format gguf cannot hold {what}. {fix}".rstrip())
 
 
 def context_length(config: Any) -> int:

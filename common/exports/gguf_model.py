@@ -67,7 +67,7 @@ def block_type(name: str, spec: Spec, columns: int) -> Type:
     if found := type_name(spec, columns):
         return Type[found]
     nearest = {2: "Q2_K", 3: "Q3_K_M", 4: "Q4_K_M", 5: "Q5_K_M", 6: "Q6_K", 8: "Q8_0"}[spec.grid.bits]
-    fix = f"Calibrate with --quant_cfg {nearest}, or use --format compressed-tensors."
+    fix = f"Calibrate with --quant_cfg {nearest}."
     raise refuse(f"{spec} ({name}, {columns} wide)", fix)
 
 
@@ -97,7 +97,7 @@ def slots(model: CodedModel) -> dict[str, Slot]:
 def write_header(model: CodedModel, path: Path, layout: dict[str, Slot]) -> None:
     config = model.config.get_text_config()
     writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[ARCHITECTURES[config.model_type]])
-    writer.add_name(Path(model.record["original_model"]).name)
+    writer.add_name(model.public_name)
     commonest = statistics.mode(slot.type for slot in layout.values() if len(slot.shape) > 1)
     labels = (f"MOSTLY_{name}{size}" for name in (model.plan.quant_cfg, commonest.name) for size in ("", "_M"))
     label = next((label for label in labels if label in gguf.LlamaFileType.__members__), None)
@@ -161,7 +161,7 @@ def write(model: CodedModel, folder: Path) -> None:
 
 
 def commands(model: CodedModel, folder: str) -> list[str]:
-    path, name = f"{folder}/model.gguf", re.sub(r"[^a-z0-9.]+", "-", Path(model.record["original_model"]).name.lower())
+    path, name = f"{folder}/model.gguf", re.sub(r"[^a-z0-9.]+", "-", model.public_name.lower())
     name = name.strip("-.") or "model"
     for_ollama = f"echo 'FROM ./model.gguf' > Modelfile && ollama create {name} && ollama run {name}"
     return [shlex.join(["llama-server", "--model", path]), f"(cd {shlex.quote(folder)} && {for_ollama})"]

@@ -42,13 +42,12 @@ def splitting_rule(description: dict[str, Any]) -> str | None:
     if model["type"] == "BPE" and changes <= {"NFC"} and tuple(steps) in SPLITTING_RULES:
         return SPLITTING_RULES[tuple(steps)]
     kind = f"{model['type']}, normalized by {sorted(changes)}, split by {steps}"
-    raise UserError(f"--format gguf cannot hold this tokenizer ({kind}). Use --format compressed-tensors.")
+    raise UserError(f"--format gguf cannot hold this tokenizer ({kind}).")
 
 
 def describe(tokenizer: Any) -> dict[str, Any]:
     if not hasattr(tokenizer, "backend_tokenizer"):
-        fix = "Use --format compressed-tensors."
-        raise UserError(f"--format gguf needs a tokenizer.json, and {type(tokenizer).__name__} has none. {fix}")
+        raise UserError(f"--format gguf needs a tokenizer.json, and {type(tokenizer).__name__} has none.")
     return json.loads(tokenizer.backend_tokenizer.to_str())
 
 

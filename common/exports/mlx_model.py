@@ -38,7 +38,7 @@ def check(model: CodedModel) -> list[str]:
         raise UserError(f"{problem}: it has nn.Linear layers of even integers, in groups that 32 divides. Use INT4_W.")
     experts = [layer for layer in model.layers.values() if layer.kind == "expert"]
     if model.in_matrices.taken_apart or len({str(_settings(layer)) for layer in experts}) > 1:
-        fix = "Use another --format, or --ignore experts."
+        fix = "Calibrate with --ignore experts."
         raise UserError(f"--format mlx holds experts that are saved one by one, and all in one format. {fix}")
     return lost_rounding(model, "mlx")
 

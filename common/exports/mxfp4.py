@@ -19,13 +19,13 @@ MXFP4 = Spec("MXFP4", "group", 32)
 def check(model: CodedModel) -> list[str]:
     refuse_adapter(model, "mxfp4")
     if model.config.model_type != "gpt_oss":  # engines read this layout into no other class
-        raise UserError(f"--format mxfp4 is for gpt_oss, not {model.config.model_type}. Use compressed-tensors.")
+        raise UserError(f"--format mxfp4 is for gpt_oss, not {model.config.model_type}.")
     wanted = {name: (MXFP4 if layer.kind == "expert" else None, None) for name, layer in model.layers.items()}
     if odd := [*(n for n, layer in model.layers.items() if (layer.weight, layer.input) != wanted[n]), *model.kv]:
         problem = (
             f"--format mxfp4 holds MXFP4 experts and nothing else quantized, which is not so for {name_some(odd)}."
         )
-        raise UserError(f"{problem} Calibrate with --quant_cfg MXFP4_W --ignore self_attn, or use another --format.")
+        raise UserError(f"{problem} Calibrate with --quant_cfg MXFP4_W --ignore self_attn.")
     return []
 
 

@@ -1,5 +1,6 @@
 """The plan: which layers are quantized, masked or adapted, and how. It is saved with every stage."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -59,11 +60,22 @@ class Plan:
         return bool(self.weights or self.inputs or self.kv)
 
     @property
+    def is_plain_model(self) -> bool:
+        """Whether an ordinary model with the fake-quantized weights computes the same."""
+        return not (self.inputs or self.kv or self.packed)
+
+    @property
     def has_gguf_types(self) -> bool:
         return any(spec.grid.in_gguf for spec in self.weights.values())
 
     def has_adapter(self, layer: str) -> bool:
         return self.adapter is not None and layer in self.adapter.layers
+
+    def adapter_size(self, sites: dict[str, Site]) -> int:
+        """Count the adapter's parameters."""
+        shapes = [sites[layer].shape for layer in self.adapter.layers] if self.adapter else []
+        per_rank = sum(math.prod(shape[:-2]) * (shape[-2] + shape[-1]) for shape in shapes)
+        return per_rank * self.adapter.rank if self.adapter else 0
 
     def changes(self, layer: str) -> bool:
         return layer in self.weights or layer in self.inputs or layer in self.masks or self.has_adapter(layer)

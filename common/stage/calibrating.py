@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import partial, reduce
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -14,13 +15,14 @@ from ..calibration.layers import Calibration
 from ..calibration.rehearsal import rehearse
 from ..data.batches import chosen_rows, in_batches, openings
 from ..data.rows import added_prefix
+from ..model.experts import is_routed_expert
 from ..quant.plan import Plan, Reader
 from ..storage.hub import empty_model
 from ..storage.stage_files import LAYERS, as_planned, with_fresh_tensors
 from ..storage.tensor_files import TensorFiles, write_file
 from ..storage.weights import codes_as_published
 from ..system.compiling import agree_on_compiling
-from ..system.files import holding, read_json, write_json
+from ..system.files import json_text, read_json
 from ..system.ranks import (
     on_main,
     rank,
@@ -39,13 +41,13 @@ def calibrate(run: Run) -> None:
     """Quantize and prune as the flags ask, if not yet done. Each block is a file, so an interrupted pass goes on."""
     if not run.calibration:
         return
-    with holding(run.folder), waiting_at_most(run.flags.ddp_timeout):
+    with run.working(), waiting_at_most(run.flags.ddp_timeout):
         if on_main((run.start_folder / "plan.json").exists):
             return say(f"Calibration is already done, in {run.start_folder}.")
         write_blocks(run, run.calibration)
         agree_on_compiling()
         plan = on_main(lambda: reduce(with_findings, _findings(run), run.plan))
-        on_main(lambda: write_json(run.start_folder / "plan.json", asdict(plan)))
+        on_main(lambda: run.output.write_text("start/plan.json", json_text(asdict(plan))))
         left = on_main(lambda: [name for findings in _findings(run) for name in findings.not_smoothed])
     if left:
         say(f"Not smoothed, since no earlier layer can take the factors: {kinds_of_layers(left)}.")
@@ -66,10 +68,13 @@ def write_blocks(run: Run, how: Calibration) -> None:
 
     def write(block: int | None, tensors: dict[str, Tensor], findings: Findings) -> None:
         planned = as_planned(tensors.__getitem__, with_findings(run.plan, findings), sites)
-        file = run.start_folder / ("outside.safetensors" if block is None else f"block-{block:04}.safetensors")
+        file = Path("start", "outside.safetensors" if block is None else f"block-{block:04}.safetensors")
         # An adapter's checkpoints take all their frozen weights from here.
         new = [name for name in tensors if run.plan.adapter or not is_as_it_came(name, tensors[name])]
-        write_file(file, {name: planned(name) for name in new}, {"findings": json.dumps(findings._asdict())})
+        with run.output.drafting() as draft:
+            write_file(
+                draft / file, {name: planned(name) for name in new}, {"findings": json.dumps(findings._asdict())}
+            )
 
     model, batches = empty_model(run.config, run.input.access), _batches(run, how)[rank() :: world_size()]
     restore_codes = _restoring_codes(run)
@@ -110,7 +115,7 @@ def _batches(run: Run, how: Calibration) -> list[Tensor]:
         say(f"--calib_size {flags.calib_size} is lowered to {count}, the rows that there are.")
     more = openings(rows, added_prefix(run.input.tokenizer), flags.seed) if how.solves_codes else []
     # The first batch is run many times, to find out how a block is built. It must reach every expert.
-    has_experts = any("expert" in name for name in run.input.sites)
+    has_experts = any(map(is_routed_expert, run.input.sites))
     return in_batches(rows + more, None if has_experts else _TOKENS_TO_PROBE)
 
 
@@ -135,5 +140,5 @@ def calibrated_errors(run: Run) -> dict[str, float]:
     """Each layer's output error, from this stage's calibration or an earlier one's."""
     if run.calibration:
         return {name: error for findings in _findings(run) for name, error in findings.output_errors.items()}
-    layers = read_json(run.input.folder / LAYERS) if (run.input.folder / LAYERS).exists() else {}
+    layers = read_json(run.input.folder / LAYERS) if "codes_sha256" in run.input.record else {}
     return {name: layer["output_error"] for name, layer in layers.items() if layer.get("output_error") is not None}

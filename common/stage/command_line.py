@@ -48,8 +48,8 @@ _ANSWERS = {
     "save_strategy": "Use --save_steps N or --save_minutes N; 0 turns each off.",
     "logging_strategy logging_first_step": "Use --logging_steps N.",
     "logging_dir run_name project": "Logs go to --output_dir and take its name; see --report_to.",
-    "metric_for_best_model greater_is_better": "--load_best_model_at_end takes the lowest evaluation loss, or the "
-    "lowest KL when distilling from the original. Leave it out.",
+    "metric_for_best_model greater_is_better": "--load_best_model_at_end goes by the script's own loss on the "
+    "evaluation data. Leave it out.",
     "fsdp* use_fsdp2 backend deepspeed ddp_* local_rank accelerator_config config_file parallelism_*": "Every run is "
     "sharded with FSDP2 over torchrun's ranks; --shard_size and --cpu_offload tune that. Leave it out.",
     "fp16* dtype torch_dtype bf16_full_eval half_precision_backend": "Compute is in bfloat16, or in float32 with "

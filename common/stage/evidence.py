@@ -1,6 +1,7 @@
 """A run's model beside the original: the evaluation's figures, and a few answers to read."""
 
 import gc
+from dataclasses import replace
 from itertools import chain, islice, zip_longest
 
 from ..data.batches import evaluation_batches
@@ -8,7 +9,7 @@ from ..model.batch import Batch
 from ..model.language_model import LanguageModel, Output
 from ..system.device import device, upload
 from ..system.ranks import is_main, on_main, world_size
-from ..training.evaluation import Figures, evaluate
+from ..training.evaluation import Figures, Loss, evaluate, evaluate_loss
 from .models import load_frozen, sample
 from .run import Run
 
@@ -19,15 +20,21 @@ _OPENING_TOKENS, _ANSWER_TOKENS = 24, 32
 class Evidence:
     """The original runs once: its answers, and its last hidden states, stay on the host. So training does not pay."""
 
-    def __init__(self, run: Run, model: LanguageModel, teacher: LanguageModel | None) -> None:
+    def __init__(self, run: Run, model: LanguageModel, teacher: LanguageModel | None, loss: Loss | None) -> None:
         self.run, self.model, self.loaded = run, model, teacher if run.teacher is run.original else None
+        self.loss = loss
         self.kept: list[Output] = []
         self.prompts, self.original_answers = _prompts(run), list[str]()
 
     def measure(self) -> tuple[Figures, Figures]:
-        figures = self._measure()
+        figures, of_original = self._measure()
         gc.collect()  # FSDP2's reference cycles would keep the original
-        return figures
+        if self.loss:
+            run, flags = self.run, self.run.flags
+            _, batches = evaluation_batches(run.data.eval, flags.row_length, flags.per_device_eval_batch_size)
+            last_epoch = (run.steps - 1) / run.training.steps_per_epoch  # a recipe's loss changes with the epoch
+            figures["objective"] = evaluate_loss(self.model, self.loss, [replace(b, epoch=last_epoch) for b in batches])
+        return figures, of_original
 
     def _measure(self) -> tuple[Figures, Figures]:
         run, kept, rows = self.run, self.kept, self.run.data.eval

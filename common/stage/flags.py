@@ -9,10 +9,7 @@ from typing import Any, TypeVar, cast
 
 OWN_TEXT_SIZE = {"cpu": (128, 128), "accelerator": (4096, 512)}  # rows, and tokens in each
 # A run keeps these too, though its script may have no such flag.
-DECIDED = (
-    *("global_batch_size", "teacher_model", "eval_size_is_each"),
-    *("own_text_size", "own_text_is_varied", "reads_as_released", "sized_rules", "cells_a_step"),
-)
+DECIDED = ("global_batch_size", "teacher_model", "own_text_size", "sized_rules", "cells_a_step", "casts_kv")
 T = TypeVar("T")
 CALIBRATORS = ["max", "mse", "gptq", "reconstruct", "smoothquant", "awq"]
 PRUNERS = ["sparsegpt", "wanda", "magnitude"]
@@ -100,6 +97,9 @@ class QuantizationFlags:
         "share of the mean diagonal that solvers add to a Hessian; reconstruct adds more on few tokens",
         at_least=0,
     )
+    keep_zeros: bool | None = flag(
+        None, "keep the zeros of a model that was pruned elsewhere (default: in layers that look pruned)"
+    )
     compress: bool = flag(False, "store the weights packed; with --lora this is QLoRA")
 
 
@@ -166,7 +166,10 @@ class ProgressFlags:
     save_steps: int = flag(500, "steps between checkpoints; 0 is never", at_least=0)
     save_minutes: float = flag(30.0, "minutes between checkpoints; 0 is never", at_least=0)
     save_total_limit: int = flag(2, "checkpoints to keep; 0 keeps all", at_least=0)
-    load_best_model_at_end: bool = flag(False, "end on the best weights, the start included; on without --dataset")
+    load_best_model_at_end: bool | None = flag(
+        None,
+        "true ends on the best weights, false on the last (default: the better of start and end; true on own text)",
+    )
     resume_from_checkpoint: str | None = flag(None, "a checkpoint to go on from (default: the newest in --output_dir)")
     report_to: list[str] = flag([], "also log to these", choices=["none", "tensorboard", "wandb"])
 
@@ -226,15 +229,13 @@ class Settings(SparseTrainingFlags, PruningFlags, DistillationFlags, StageFlags)
     set_explicitly: frozenset[str] = frozenset()  # by the user, a recipe or a statement of the script
     chosen: frozenset[str] = frozenset()  # those, and those with a default of the script's own
     global_batch_size: int = 0
-    eval_size_is_each: bool = True
     own_text_size: Sequence[int] = ()
-    own_text_is_varied: bool = True
-    reads_as_released: bool = False
+    casts_kv: bool = False  # keys and values keep a scale of 1
     sized_rules: dict[str, Any] | None = None  # what --target_size chose
     cells_a_step: float | None = None  # the peak rate of quantized weights, in place of learning_rate
 
     def __init__(self, **values: Any) -> None:
-        vars(self).update(vars(StageFlags()) | values)
+        vars(self).update(vars(StageFlags()) | vars(SparseTrainingFlags()) | values)
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise FrozenInstanceError(f"A run's {name} cannot be changed. Set it before open_run.")

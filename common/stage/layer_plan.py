@@ -3,6 +3,7 @@
 import copy
 import math
 import re
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +11,7 @@ from ..model.architecture import find_attention, find_blocks, unreached_weights
 from ..quant.plan import Adapter, Plan, Site
 from ..schemes.assignment import assign, ignored_by
 from ..schemes.engines import LayerSpecs, attention_heads, name_some, warnings_for
+from ..schemes.existing_zeros import has_zeros, looks_pruned
 from ..schemes.gguf_mixes import MixFacts, as_llama_cpp_cuts
 from ..schemes.modifiers import StageRecipe
 from ..schemes.presets import parse_sparsity
@@ -22,28 +24,26 @@ from ..system.textfiles import parse_settings
 from .flags import Settings
 from .settings import is_gradual
 
-_SPARSE_FROM = 0.05  # a dense layer has next to no exact zeros
 _MOST_UNREACHED = 0.05  # of the decoder's weights. A run names a smaller share, and goes on
 _ONLY_WITH_A_SCHEME = ("group_size", "calib_algorithm", "smoothing_strength", "embedding_format", "target_size")
 
 
-def make_plan(flags: Settings, recipe: StageRecipe, model: ModelFolder, pruned: list) -> tuple[Plan, Scheme | None]:
-    """Also returns the scheme, if this stage is the one that applies it."""
+def make_plan(
+    flags: Settings, model: ModelFolder, pruned: list[str], with_zeros: list[str]
+) -> tuple[Plan, Scheme | None]:
+    """Also returns the scheme, if this stage is the one that applies it. `with_zeros` were pruned elsewhere."""
     plan, scheme = _quantized(flags, model)
     _refuse_shared_layers(model)
     if pruned or (scheme and plan.weights):
         _refuse_unreached_weights(flags, model)
-    plan = replace(plan, masks=[name for name in model.sites if name in plan.masks or name in pruned])
-    if not flags.sparsity or recipe.keep_zeros_layers:
-        plan = _with_existing_zeros(flags, recipe, model, plan)
-    plan = _with_adapter(flags, model, replace(plan, packed=plan.packed or flags.compress))
+    masks = [name for name in model.sites if name in plan.masks or name in pruned or name in with_zeros]
+    plan = replace(plan, masks=masks, masks_from_zeros=with_zeros, packed=plan.packed or flags.compress)
+    plan = with_adapter(flags, model, plan)
     if lacking := [name for name in plan.masks if name in plan.weights and not plan.weights[name].grid.holds_zero]:
         problem = f"{lacking[0]} is pruned, and its format {plan.weights[lacking[0]]} has no code for zero."
-        raise UserError(f"{problem} Use Q4_0, Q5_0, Q8_0, Q3_K_W, Q6_K or an integer scheme.")
-    if not (plan.is_quantized or plan.masks):
-        if "do_train" not in flags.taken:
-            raise UserError(f"There is nothing to do to {model.name}. Pass --quant_cfg (such as INT4_W) or --sparsity.")
-        say("There is no --quant_cfg and the model is not quantized, so this is a plain fine-tune.")
+        raise UserError(f"{problem} Use Q4_0, Q5_0, Q8_0, Q3_K_W, Q6_K or an integer scheme{_or_fill_in(plan)}.")
+    if not (plan.is_quantized or plan.masks or "do_train" in flags.taken):
+        raise UserError(f"There is nothing to do to {model.name}. Pass --quant_cfg (such as INT4_W) or --sparsity.")
     if end := untied_by(plan, model):
         say(f"The head and the embeddings are untied, since {end} is compressed and they are one matrix.")
     specs = {n: LayerSpecs(s.shape, plan.weights.get(n), plan.inputs.get(n), s.kind) for n, s in model.sites.items()}
@@ -160,9 +160,9 @@ def _refuse_unreached_weights(flags: Settings, model: ModelFolder) -> None:
         )
 
 
-def _projections(flags: Settings, model: ModelFolder) -> list[str]:
+def _projections(flags: Settings, model: ModelFolder, names: Iterable[str]) -> list[str]:
     ignored = ignored_layers(flags, model)
-    return [name for name in model.projections if name not in ignored]
+    return [name for name in names if name not in ignored]
 
 
 def layers_to_prune(flags: Settings, recipe: StageRecipe, model: ModelFolder) -> list[str]:
@@ -171,7 +171,10 @@ def layers_to_prune(flags: Settings, recipe: StageRecipe, model: ModelFolder) ->
         if gradual or flags.prune_algorithm:
             raise UserError(f"--{'prune_steps' if gradual else 'prune_algorithm'} needs a --sparsity, such as 2:4.")
         return []
-    pattern, names = parse_sparsity(flags.sparsity), recipe.prune_layers or _projections(flags, model)
+    pattern, names = (
+        parse_sparsity(flags.sparsity),
+        recipe.prune_layers or _projections(flags, model, model.projections),
+    )
     if gradual and (flags.prune_algorithm not in (None, "magnitude") or not flags.do_train):
         raise UserError(
             f"--prune_steps prunes by magnitude during training, so it cannot go with --prune_algorithm "
@@ -188,34 +191,42 @@ def layers_to_prune(flags: Settings, recipe: StageRecipe, model: ModelFolder) ->
     return names
 
 
-def _with_existing_zeros(flags: Settings, recipe: StageRecipe, model: ModelFolder, plan: Plan) -> Plan:
-    """Only sparse_finetune.py takes zeros for masks: elsewhere they may just be weights that once rounded to zero."""
-    needs_masks = "recipe" in flags.taken and not flags.recipe
-    if plan.packed or (plan.masks and not recipe.keep_zeros_layers) or not (needs_masks or recipe.keep_zeros_layers):
-        return plan
-    candidates = [n for n in recipe.keep_zeros_layers or _projections(flags, model) if n not in model.plan.masks]
-    sparse = on_main(lambda: [name for name in candidates if _share_of_zeros(model, name) >= _SPARSE_FROM])
-    if not (masks := [name for name in model.sites if name in plan.masks or name in sparse]):
-        fix = "Pass --sparsity (2:4, or a fraction such as 0.5), a --recipe that prunes, or a pruned model."
-        raise UserError(f"{model.name} is dense, so there are no zeros to keep. {fix}")
-    if dense := [name for name in candidates if name not in masks]:
+def layers_with_zeros(flags: Settings, recipe: StageRecipe, model: ModelFolder) -> list[str]:
+    """Find the layers that were pruned elsewhere. Their zeros become masks, or the run would fill them in."""
+    needs_masks = "recipe" in flags.taken and not (flags.recipe or flags.sparsity or model.plan.masks)
+    if model.plan.packed or flags.keep_zeros is False:
+        return []
+    candidates = [name for name in recipe.keep_zeros_layers or model.projections if name not in model.plan.masks]
+
+    def found_in(names: list[str], is_pruned: Callable) -> list[str]:
+        return on_main(lambda: [name for name in names if is_pruned(model.read(f"{name}.weight"))])
+
+    if flags.keep_zeros or needs_masks or recipe.keep_zeros_layers:
+        sparse = found_in(candidates if recipe.keep_zeros_layers else _projections(flags, model, candidates), has_zeros)
+        if not (sparse or model.plan.masks or flags.sparsity):
+            fix = "Pass --sparsity (2:4, or a fraction such as 0.5), a --recipe that prunes, or a pruned model."
+            raise UserError(f"{model.name} is dense, so there are no zeros to keep. {fix}")
+    elif model.plan.is_quantized or (flags.dry_run and model.revision):
+        return []
+    else:
+        # A few rows of a plain matrix are quickly read. Experts and packed layers come whole, so a few stand for all.
+        stack, blocks = find_blocks(model.skeleton)
+        some_blocks = tuple(f"{stack}.{index}." for index in (0, len(blocks) // 2, len(blocks) - 1))
+        is_slow = {name: model.packing or model.sites[name].kind == "expert" for name in candidates}
+        probed = [name for name in candidates if name.startswith(some_blocks) or not is_slow[name]]
+        sparse = found_in(probed, looks_pruned) and found_in(candidates, looks_pruned)
+        if sparse:
+            say(f"{name_some(sparse)} came pruned, so the zeros are kept. --keep_zeros false would fill them in.")
+    if sparse and (dense := [name for name in candidates if name not in sparse]):
         say(f"{len(dense)} layers have no zeros to keep and stay dense, such as {dense[0]}.")
-    return replace(plan, masks=masks, masks_from_zeros=sparse)
+    return sparse
 
 
-def _share_of_zeros(model: ModelFolder, layer: str) -> float:
-    return float((model.read(f"{layer}.weight") == 0).float().mean())
+def _or_fill_in(plan: Plan) -> str:
+    return ", or let the zeros be filled in with --keep_zeros false" if plan.masks_from_zeros else ""
 
 
-def warn_of_unkept_zeros(model: ModelFolder, plan: Plan) -> None:
-    stack, blocks = find_blocks(model.skeleton)
-    sample = [name for name in model.sites if name.startswith(f"{stack}.{len(blocks) // 2}.")][-1:]
-    if sample and not (plan.masks or model.plan.packed) and (zeros := _share_of_zeros(model, sample[0])) > 0.3:
-        fix = "first run sparse_finetune.py on it (--do_train false is enough), which stores its masks."
-        warn(f"{zeros:.0%} of {sample[0]} is zero, and this run will fill zeros in. If the model is pruned, {fix}")
-
-
-def _with_adapter(flags: Settings, model: ModelFolder, plan: Plan) -> Plan:
+def with_adapter(flags: Settings, model: ModelFolder, plan: Plan) -> Plan:
     if flags.compress and not plan.weights:
         raise UserError("--compress packs quantized weights, and there are none. Add a --quant_cfg, such as INT4_W.")
     if not flags.do_train:
@@ -226,7 +237,7 @@ def _with_adapter(flags: Settings, model: ModelFolder, plan: Plan) -> Plan:
             "kept, and codes take no gradient. Add --lora to train an adapter beside them, or work without --compress."
         )
     if plan.packed and plan.masks:
-        fix = "Train the sparse model with --lora and without --compress."
+        fix = f"Train the sparse model with --lora and without --compress{_or_fill_in(plan)}."
         raise UserError(f"An adapter beside packed weights would fill in the pruned zeros. {fix}")
     if flags.lora and plan.adapter:
         has = {"lora_rank": plan.adapter.rank, "lora_alpha": plan.adapter.alpha}

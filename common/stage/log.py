@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..system.files import strict_json, write_text
+from ..system.files import strict_json
 from ..system.ranks import is_main, on_main, say
 from .run import Run
 
@@ -32,11 +32,13 @@ class Log:
         self.board: Any = None
         self.wandb: Any = None
         kept = (json.dumps(line) + "\n" for line in read_log(run.folder) if line["step"] <= keep_until)
-        on_main(lambda: write_text(self.path, "".join(kept)))
+        on_main(lambda: run.output.write_text(self.path.name, "".join(kept)))
         if is_main() and "tensorboard" in run.flags.report_to:
             from torch.utils.tensorboard import SummaryWriter
 
+            earlier_files = set(run.folder.glob("tensorboard/*"))
             self.board = SummaryWriter(run.folder / "tensorboard", purge_step=keep_until + 1)
+            run.output.add(set(run.folder.glob("tensorboard/*")) - earlier_files)
         if is_main() and "wandb" in run.flags.report_to:
             import wandb
 

@@ -5,7 +5,6 @@ from functools import partial
 
 import torch
 
-from ..calibration.layers import SOLVERS
 from ..exports import usual_format
 from ..exports.coded_model import CodedModel
 from ..model.language_model import LanguageModel
@@ -15,7 +14,7 @@ from ..storage.hub import Access, empty_model
 from ..storage.model_folder import ModelFolder, open_model
 from ..storage.stage_files import plan_from_json
 from ..system.errors import UserError
-from ..system.files import holding, read_json
+from ..system.files import read_json
 from ..system.ranks import (
     gather,
     joined,
@@ -23,7 +22,7 @@ from ..system.ranks import (
     say,
     together,
 )
-from ..training.steady_codes import away_from_edges, scale_rate_in_cells, with_scattered_scales
+from ..training.steady_codes import scale_rate_in_cells, with_scattered_scales
 from .calibrating import starting_weights
 from .flags import ModelFlags, Settings
 from .run import Run
@@ -32,14 +31,12 @@ from .run import Run
 def load_model(run: Run) -> LanguageModel:
     """The calibrated model, sharded, with float32 masters for whatever will be trained."""
     flags = run.flags
-    with holding(run.folder):
+    with run.working():
         file = run.start_folder / "plan.json"
         if run.calibration and not on_main(file.exists):
             raise UserError(f"{run.start_folder} holds no calibrated model. Call calibrate(run) first.")
         plan = on_main(lambda: plan_from_json(read_json(file))) if run.calibration else run.plan
         read = together(lambda: starting_weights(run, plan))
-        if _is_unsettled(run) and run.teacher is run.original and flags.label_loss_weight == 0 and not plan.adapter:
-            read = away_from_edges(read, plan)
         if scale_rate_in_cells(plan):
             read = with_scattered_scales(read, plan)
         plain, how = empty_model(run.config, run.input.access), flags.picked(Placement)
@@ -47,16 +44,10 @@ def load_model(run: Run) -> LanguageModel:
         return _with_notices(load_sharded(plain, plan, read, how, trained if flags.do_train else None), flags)
 
 
-def _is_unsettled(run: Run) -> bool:
-    """Whether release 0.1 solved the codes. It left weights anywhere in their cells."""
-    solved = [stage["flags"] for stage in run.record()["stages"] if stage["flags"].get("calib_algorithm") in SOLVERS]
-    return bool(solved and solved[-1].get("reads_as_released", True))
-
-
 def load_teacher(run: Run) -> LanguageModel | None:
     if not run.teacher:
         return None
-    with holding(run.folder):
+    with run.working():
         teacher = load_frozen(run.teacher, run.flags)
     return teacher if run.teacher is run.original else _with_notices(teacher, run.flags)
 

@@ -3,9 +3,8 @@
 import math
 import re
 
-from ..exports import FORMATS, expected_bytes, format_module, usual_format
+from ..exports import FORMATS, expected_bytes, refusals, usual_format
 from ..schemes.engines import name_some
-from ..system.errors import UserError
 from .run import Run
 from .target_size import as_size, stage_to_come
 
@@ -22,7 +21,9 @@ def describe_input(run: Run) -> list[str]:
         kept, on_grid = run.layers_with_codes, model.already_on_their_grid(run.plan)
         lines.append(f"The input is packed ({model.packing.method}). Its weights are unpacked as they are read.")
         lines.append("Any rounding of activations in its config is not applied: only --quant_cfg decides that.")
-        if kept:
+        if model.is_qlora_export:
+            lines.append("Its adapter is merged into them.")
+        elif kept:
             lines.append(f"Published codes and scales are the start for {name_some(kept)}, wherever they have them.")
         elif on_grid:
             lines.append("Its codes are chosen anew. Without pruning or smoothing, --calib_algorithm gptq keeps them.")
@@ -37,15 +38,13 @@ def describe_formats(run: Run) -> list[str]:
     """Each format is asked with the check that export.py will make."""
     if not run.plan.is_quantized:
         return []
-    to_come, refusals = stage_to_come(run.flags, run.input, run.plan), {}
-    for name in FORMATS:
-        try:
-            format_module(name).check(to_come)
-        except UserError as refusal:
-            refusals[name] = f"  {refusal}"
-    able = ", ".join(name for name in FORMATS if name not in refusals)
+    refused = refusals(to_come := stage_to_come(run.flags, run.input, run.plan))
+    able = ", ".join(name for name in FORMATS if name not in refused)
     is_surprising = run.flags.dry_run or able == "bf16"
-    lines = [f"export.py can write the result as --format {able}.", *(refusals.values() if is_surprising else [])]
-    if (usual := usual_format(run.plan)) not in refusals:
+    lines = [
+        f"export.py can write the result as --format {able}.",
+        *(f"  {why}" for why in refused.values() if is_surprising),
+    ]
+    if (usual := usual_format(run.plan)) not in refused:
         lines.append(f"As {usual} its weights will take {as_size(expected_bytes(to_come))}.")
     return lines

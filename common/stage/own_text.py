@@ -27,8 +27,8 @@ _SPLITS = ("train", "eval", "calibration")
 def own_text_files(run: Run, rows: dict[str, int]) -> dict[str, str]:
     """A JSON Lines file for each split that has rows, written unless the run or the cache has it."""
     flags, original, length = run.flags, run.original, run.flags.own_length
-    identity = [original.name, on_main(lambda: original.identity), str(original.config.dtype), flags.seed, length]
-    identity += [run.input.tokenizer.chat_template]
+    identity = [on_main(lambda: original.identity), str(original.config.dtype), flags.seed, length]
+    identity.append(run.input.tokenizer.chat_template)
     cache = cache_folder(flags.cache_dir) / "own-text" / hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:24]
     kept = {split: run.folder / "own-text" / f"{split}.jsonl" for split in rows if rows[split]}
     cached = {split: cache / f"{split}-{rows[split]}.jsonl" for split in kept}
@@ -40,7 +40,7 @@ def own_text_files(run: Run, rows: dict[str, int]) -> dict[str, str]:
         for split in missing:
             on_main(partial(write_text, cached[split], written[split]))
     for split in on_main(lambda: [each for each in kept if not kept[each].exists()]):
-        on_main(partial(write_text, kept[split], on_main(cached[split].read_text)))
+        on_main(partial(run.output.write_text, f"own-text/{split}.jsonl", on_main(cached[split].read_text)))
     return {split: str(path) for split, path in kept.items()}
 
 

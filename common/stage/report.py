@@ -22,10 +22,6 @@ from .run import Run
 
 _FIGURES = ("loss", "perplexity", "kl", "kl_p99", "agreement")
 _COLUMN = 52
-_REMINDER = (
-    "A stage holds the unrounded weights, so loading it directly does not give the compressed model. "
-    "Export it before you serve or score it."
-)
 
 
 def describe_start(flags: Settings, model: ModelFolder) -> str:
@@ -37,7 +33,10 @@ def describe_start(flags: Settings, model: ModelFolder) -> str:
 def describe_work(run: Run, writes_text: bool) -> str:
     """With `describe_start`, what a person checks before leaving a run to itself."""
     flags, lines = run.flags, [f"Teacher: {run.teacher.name}"] if run.teacher else []
-    lines += [describe_plan(run, run.plan)] if run.plan.is_quantized or run.plan.masks else []
+    if run.plan.is_quantized or run.plan.masks:
+        lines.append(describe_plan(run, run.plan))
+    else:
+        lines.append("There is no --quant_cfg and the model is not quantized, so this is a plain fine-tune.")
     lines += ["A new run weighs the layers first, and then chooses again for --target_size."] * bool(flags.target_size)
     lines += [run.data.summary] if run.data.summary else []
     if writes_text:
@@ -150,7 +149,7 @@ def closing_words(folder: Path, metrics: dict[str, Any]) -> str:
     if not metrics["steps"] and (metrics["quantized"] or metrics["sparsity"]):
         given = ["--model_name_or_path", str(folder)]
         lines += ["or, to train back what was lost:", "    " + command_for("qad", given)]
-    return "\n".join([*lines, _REMINDER] if metrics["quantized"] else lines)
+    return "\n".join([*lines, "", metrics["setback"]] if "setback" in metrics else lines)
 
 
 def stage_readme(run: Run, plan: Plan, why_no_picture: str | None) -> str:
@@ -162,15 +161,18 @@ def stage_readme(run: Run, plan: Plan, why_no_picture: str | None) -> str:
         flags = stage["flags"]
         given = {name: flags["unresolved"].get(name, flags.get(name)) for name in flags["given"]}
         commands.append(f"{shlex.quote(stage['script'] + '.py')} {_as_words(given)}")
-    packed = " Its quantized weights are packed, so only nanoqat reads them." if run.plan.packed else ""
+    loading = "transformers loads it as the model that was evaluated, at the original's size."
+    if not plan.is_plain_model:
+        loading = "Only nanoqat loads it, since an ordinary model would not compute what was evaluated."
     sections = [
-        f"# A nanoqat stage\n\nThis is the output of a training or calibration run, and the input of the next.{packed}",
-        f"{_REMINDER} export.py gives the served model:\n\n{block(_export_command(run.folder))}",
+        "# A nanoqat stage\n\nThis is the output of a training or calibration run, and the input of the next.",
+        f"{loading} export.py gives the served model:\n\n{block(_export_command(run.folder))}",
         f"## How it was made\n\nFrom\n\n{block(run.record()['original_model'])}",
         "by\n\n" + block("\n".join(commands)),
         f"## What it is\n\n{block(describe_plan(run, plan))}",
         "## Figures\n\nKL is from the original, in nats per token: its mean, and its 99th percentile. Agreement is the "
         f"share of tokens where both models' first choice is the same.\n\n{block(metrics_table(run.metrics))}",
+        *([run.metrics["setback"]] if "setback" in run.metrics else []),
         why_no_picture or "![Loss and KL over the steps, and the error of each layer](report.png)",
     ]
     if answers := run.metrics.get("answers"):

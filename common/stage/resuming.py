@@ -5,7 +5,9 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from ..system.checkpoint_files import MANIFEST, check_whole_together, list_checkpoints
+from ..storage import migration
+from ..storage.checkpoint_files import MANIFEST, check_whole_together, list_checkpoints, read_manifest
+from ..storage.output_folder import OutputFolder
 from ..system.errors import UserError
 from ..system.files import read_json
 from ..system.ranks import on_main, say, warn, world_size
@@ -18,12 +20,9 @@ _MAY_CHANGE = {
     *("torch_compile", "gradient_checkpointing", "full_determinism", "shard_size", "cpu_offload", "encoding"),
     *("per_device_train_batch_size", "gradient_accumulation_steps", "per_device_eval_batch_size", "ddp_timeout"),
     "eval_answers",
+    *("trust_remote_code", "attn_implementation"),  # these let code run, so a stored run must never set them
 }
-# What release 0.1 did, where its run.json does not say.
-_AS_RELEASED: dict[str, Any] = {"teacher_model": None, "eval_size_is_each": False, "router_loss_weight": None}
-_AS_RELEASED |= {"own_text_share": 0.0, "own_text_size": (128, 128), "own_text_is_varied": False}
-_AS_RELEASED |= {"reads_as_released": True, "sized_rules": None, "cells_a_step": None}
-_START_AGAIN = "or start again with another --output_dir or with --overwrite_output_dir."
+START_AGAIN = "or start again with another --output_dir or with --overwrite_output_dir."
 _MOVABLE = ("model_name_or_path", "teacher_model", "dataset", "eval_dataset")  # known by their contents
 
 
@@ -40,22 +39,23 @@ def earlier_settings(flags: Settings) -> dict[str, Any] | None:
         raise UserError(f"--overwrite_output_dir would delete --resume_from_checkpoint {named}. Leave one out.")
     has_work = any(any(folder.glob(pattern)) for pattern in ("nanoqat.json", "checkpoint-*", "start/*.safetensors"))
     if (folder / "run.json").exists() and not flags.overwrite_output_dir:
-        settings = read_json(folder / "run.json")
+        settings = migration.read_settings(folder / "run.json")
         if "unresolved" not in settings:
-            raise UserError(f"--output_dir {folder} holds an export or another tool's run. Leave it, {_START_AGAIN}")
+            raise UserError(f"--output_dir {folder} holds an export or another tool's run. Leave it, {START_AGAIN}")
         is_own = not named or named.resolve().parent == folder.resolve()
         if has_work and (is_own or settings["resume_from_checkpoint"] == str(named)):
             return settings
         if has_work:
-            raise UserError(f"--output_dir {folder} holds another run than {named}. Resume that one, {_START_AGAIN}")
+            raise UserError(f"--output_dir {folder} holds another run than {named}. Resume that one, {START_AGAIN}")
     if named and not (named / MANIFEST).exists():
         raise UserError(f"--resume_from_checkpoint {named} is not a checkpoint. Give a checkpoint-<step> folder.")
-    return read_json(named / MANIFEST)["record"]["stages"][-1]["flags"] if named else None
+    manifest = named and read_manifest(named)
+    return manifest["record"]["stages"][-1]["flags"] | {"plan": manifest["plan"]} if manifest else None
 
 
 def as_begun(flags: Settings, earlier: dict[str, Any]) -> Settings:
     """A run goes on with the settings that it began with. Only a value that somebody asked for can be at odds."""
-    earlier, kept, differing, defaults = _AS_RELEASED | earlier, {}, list[str](), list[str]()
+    kept, differing, defaults = {}, list[str](), list[str]()
     moved = {name: getattr(flags, name) for name in _MOVABLE if _may_have_moved(name, flags, earlier)}
     for name in (name for name in flags.taken if name in earlier and name not in _MAY_CHANGE and name not in moved):
         value, used = json.loads(json.dumps(getattr(flags, name), default=str)), earlier[name]
@@ -68,7 +68,7 @@ def as_begun(flags: Settings, earlier: dict[str, Any]) -> Settings:
     if flags.script_name != earlier["script"]:
         differing.insert(0, f"script is {flags.script_name} but was {earlier['script']}")
     if differing:
-        fix = f"Use those, {_START_AGAIN}"
+        fix = f"Use those, {START_AGAIN}"
         raise UserError(f"{flags.output_dir} holds a run with other settings: {'; '.join(differing)}. {fix}")
     if defaults:
         say(f"The run keeps the defaults that it began with: {'; '.join(defaults)}.")
@@ -76,11 +76,10 @@ def as_begun(flags: Settings, earlier: dict[str, Any]) -> Settings:
 
 
 def _may_have_moved(name: str, flags: Settings, earlier: dict[str, Any]) -> bool:
-    """Release 0.1 kept nothing to know a teacher by."""
     now, then = (
         [value] if isinstance(value, str) else value or [] for value in (getattr(flags, name), earlier.get(name))
     )
-    is_known = name != "teacher_model" or (earlier.get("identities") or {}).get("teacher")
+    is_known = name != "teacher_model" or "teacher" in earlier["identities"]
     return bool(is_known and now and len(now) == len(then)) and all(
         a == b or Path(a).exists() for a, b in zip(now, then, strict=True)
     )
@@ -93,22 +92,7 @@ def check_same_batch(flags: Settings, earlier: dict[str, Any]) -> None:
     is_split_anew = flags.do_train and any(getattr(flags, name) != earlier[name] for name in split)
     if is_split_anew and size != flags.global_batch_size:
         now = f"--per_device_train_batch_size x --gradient_accumulation_steps x ranks is {size}"
-        raise UserError(f"{now}, but the run's global batch is {flags.global_batch_size}. Keep that, {_START_AGAIN}")
-
-
-def check_same_inputs(settings: dict[str, Any], earlier: dict[str, Any]) -> None:
-    """Whatever both know of."""
-    what = {
-        "data_fingerprint": "The contents of --dataset or --eval_dataset",
-        "plan_fingerprint": "The layers and formats that --quant_cfg, --recipe and the input model give",
-        "input_fingerprint": "The weights of --model_name_or_path",  # all that release 0.1 kept
-    }
-    flags = {"input": "--model_name_or_path", "original": "the chain's first model", "teacher": "--teacher_model"}
-    what |= {role: f"The weights of {flag}" for role, flag in flags.items()}
-    now, then = (each | each.get("identities", {}) for each in (settings, earlier))
-    for key, subject in what.items():
-        if now.get(key) and then.get(key) and now[key] != then[key]:
-            raise UserError(f"{subject} have changed since the run began. Restore them, {_START_AGAIN}")
+        raise UserError(f"{now}, but the run's global batch is {flags.global_batch_size}. Keep that, {START_AGAIN}")
 
 
 def checkpoint_to_resume(flags: Settings, folder: Path) -> Path | None:
@@ -128,11 +112,9 @@ def checkpoint_to_resume(flags: Settings, folder: Path) -> Path | None:
     return None
 
 
-def adopt_checkpoint(checkpoint: Path, folder: Path) -> None:
+def adopt_checkpoint(checkpoint: Path, output: OutputFolder) -> None:
     """Bring along what a checkpoint from another directory needs: the calibrated start, the text and the log."""
-    for name in ("start", "own-text"):
-        if (checkpoint.parent / name).is_dir() and not (folder / name).exists():
-            shutil.copytree(checkpoint.parent / name, folder / "adopted.partial", dirs_exist_ok=True)
-            (folder / "adopted.partial").replace(folder / name)
-    if (checkpoint.parent / "log.jsonl").exists() and not (folder / "log.jsonl").exists():
-        shutil.copy(checkpoint.parent / "log.jsonl", folder)
+    with output.drafting() as draft:
+        for name in ("start", "own-text", "log.jsonl"):
+            if (source := checkpoint.parent / name).exists() and not (output.path / name).exists():
+                (shutil.copytree if source.is_dir() else shutil.copy)(source, draft / name)

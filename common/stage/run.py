@@ -1,5 +1,7 @@
 """Everything that is decided about a run before any weights load."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +13,9 @@ from ..model.architecture import find_blocks
 from ..quant.plan import Plan
 from ..schemes.modifiers import StageRecipe
 from ..storage.model_folder import ModelFolder
-from ..system.files import FORMAT_VERSION
+from ..storage.output_folder import OutputFolder
+from ..system.device import deterministic
+from ..system.files import FORMAT_VERSION, holding
 from ..training.loop import Training
 from .flags import Settings
 from .layer_plan import config_under
@@ -35,6 +39,16 @@ class Run:
     @property
     def folder(self) -> Path:
         return Path(self.flags.output_dir)
+
+    @property
+    def output(self) -> OutputFolder:
+        return OutputFolder(self.folder, self.flags.cache_dir)
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """Hold the output directory, and apply --full_determinism for this work alone: the process may go on."""
+        with holding(self.folder), deterministic() if self.flags.full_determinism else nullcontext():
+            yield
 
     @property
     def start_folder(self) -> Path:
@@ -69,7 +83,7 @@ class Run:
         moved = {"original_model": self.original.name, "revision": self.original.revision}
         stages = [*self.input.record["stages"], {"script": self.settings["script"], "flags": self.settings}]
         kept = {key: self.input.record[key] for key in (*moved, "dtype")} | (moved if self.flags.original_model else {})
-        identities = self.settings.get("identities", {})
-        first = identities.get("original") or (None if self.input.record["stages"] else identities.get("input"))
-        kept["original_identity"] = self.input.record.get("original_identity") or first
+        identities = self.settings["identities"]
+        unopened = self.input.record["original_identity"] if self.input.record["stages"] else identities["input"]
+        kept["original_identity"] = identities.get("original", unopened)
         return {"format_version": FORMAT_VERSION, **kept, "quant_cfg": self.plan.quant_cfg, "stages": stages}

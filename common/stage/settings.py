@@ -36,11 +36,6 @@ _ONLY_WITH = {
     "do_eval": ["load_best_model_at_end", "eval_steps"],
     "dataset": ["streaming", "dataset_weights", "dataset_split"],
 }
-# Scripts of release 0.1 promise an adapter's rate in their help alone. Copies keep it, unless they changed the rate.
-_RELEASED_RATES = {
-    "peak rate; with --lora the default is 3e-4": (3e-5,),
-    "peak rate; 5e-4 with a teacher, 3e-4 with --lora": (1e-4, 5e-4),
-}
 _MASK_UPDATES = 20  # over the window of gradual pruning, unless a recipe says how often
 
 
@@ -51,11 +46,9 @@ def as_asked(flags: ModelFlags, recipe: StageRecipe) -> Settings:
     facts = {fact for name, value in vars(flags).items() for fact in (f"{name}={value}", name if value else "")}
     explicit, own_defaults = set(), set()
     for name, each in declared.items():
-        defaults = [each.default_factory() if callable(each.default_factory) else each.default]
+        default = each.default_factory() if callable(each.default_factory) else each.default
         when = each.metadata["when"] or {}
-        if name == "learning_rate" and values[name] in _RELEASED_RATES.get(each.metadata["help"], ()):
-            defaults, when = [values[name]], {"lora": stock[name].metadata["when"]["lora"]}
-        if name in flags.given or name in recipe.flags or values[name] not in defaults:
+        if name in flags.given or name in recipe.flags or values[name] != default:
             explicit.add(name)
         elif each is not stock.get(name):
             own_defaults.add(name)
@@ -79,7 +72,7 @@ def _check(flags: Settings) -> None:
         raise UserError(f"--own_text_share {flags.own_text_share} is too large. {fix}")
     for needed, names in _ONLY_WITH.items():
         for name in flags.given.intersection(names):
-            if not getattr(flags, needed) and getattr(flags, name) != getattr(Settings(), name):
+            if not getattr(flags, needed) and getattr(flags, name) not in (False, getattr(Settings(), name)):
                 raise UserError(f"--{name} has no effect without --{needed}. Add that, or leave --{name} out.")
     if (flags.dataset_config or flags.eval_split) and not (flags.dataset or flags.eval_dataset):
         raise UserError("--dataset_config and --eval_split have no effect without --dataset. Add one.")
@@ -125,6 +118,7 @@ def for_compression(
         asked, on_grid = flags.calib_algorithm or scheme.algorithm, model.already_on_their_grid(plan)
         if on_grid and not (asked or flags.sparsity):
             asked = "max" if len(on_grid) == len(plan.weights) else "gptq"  # these leave published codes as they are
+        decided["casts_kv"] = scheme.casts_kv
         decided["calib_algorithm"] = asked or _default_algorithm(flags, data)
         if decided["calib_algorithm"] == "smoothquant" and flags.smoothing_strength is None:
             decided["smoothing_strength"] = 0.5 if scheme.smoothing_strength is None else scheme.smoothing_strength
@@ -176,11 +170,13 @@ def with_own_text_share(flags: Settings, data: Data, calibration: Calibration | 
     return flags.having(own_text_share=_OWN_TEXT_SHARE if is_narrow and is_ours and not obstacle else 0.0)
 
 
-def with_rate_in_cells(flags: Settings, model: ModelFolder, plan: Plan, training: Training) -> Settings:
+def with_rate_in_cells(
+    flags: Settings, model: ModelFolder, plan: Plan, training: Training, teaches_itself: bool
+) -> Settings:
     """Where training has the aim that calibration solved for, so that most codes are already right."""
     stages = [vars(flags), *(stage["flags"] for stage in model.record["stages"])]
     is_solved = plan.weights and any(stage.get("calib_algorithm") in SOLVERS for stage in stages)
-    has_that_aim = training.criterion == "kl" and not flags.label_loss_weight
+    has_that_aim = teaches_itself and not flags.label_loss_weight
     if "learning_rate" in flags.chosen or plan.adapter or not (is_solved and has_that_aim and training.steps):
         return flags
     return flags.having(cells_a_step=weight_rate_in_cells(training.steps))
@@ -193,12 +189,12 @@ def training_rows(flags: Settings, data: Data) -> TrainingRows:
 
 
 def calibration_for(
-    flags: Settings, recipe: StageRecipe, model: ModelFolder, pruned: list[str], scheme: Scheme | None
+    flags: Settings, recipe: StageRecipe, model: ModelFolder, pruned: list[str], plan: Plan
 ) -> Calibration | None:
     how = Calibration(dampening=flags.dampening, opening_tokens=len(added_prefix(model.tokenizer)) + 1)
-    if scheme:
+    if plan.is_quantized and not model.plan.is_quantized:
         how = replace(
-            how, algorithm=flags.calib_algorithm, smoothing_strength=flags.smoothing_strength, casts_kv=scheme.casts_kv
+            how, algorithm=flags.calib_algorithm, smoothing_strength=flags.smoothing_strength, casts_kv=flags.casts_kv
         )
     if flags.sparsity and not is_gradual(flags, recipe):
         pattern = parse_sparsity(flags.sparsity)
@@ -206,12 +202,9 @@ def calibration_for(
     return how if how.algorithm or how.sparsity else None
 
 
-def training_for(
-    flags: Settings, recipe: StageRecipe, data: Data, plan: Plan, pruned: list[str], teaches_itself: bool
-) -> Training:
-    criterion = "kl" if teaches_itself and flags.label_loss_weight < 1 else "loss"
+def training_for(flags: Settings, recipe: StageRecipe, data: Data, plan: Plan, pruned: list[str]) -> Training:
     if not flags.do_train:
-        return Training(steps=0, criterion=criterion)
+        return Training(steps=0)
     if flags.streaming:
         per_epoch = flags.max_steps
         if flags.recipe:
@@ -238,9 +231,9 @@ def training_for(
 
     warmup = math.ceil(flags.warmup_steps * (steps if flags.warmup_steps < 1 else 1))
     stepping = per_epoch, flags.lr_scheduler_type, warmup, flags.max_grad_norm, flags.seed
-    evaluate_every = flags.eval_steps or flags.save_steps * flags.load_best_model_at_end
+    evaluate_every = flags.eval_steps or (flags.save_steps if flags.load_best_model_at_end else 0)
     intervals = flags.logging_steps, evaluate_every, flags.save_steps, flags.save_minutes
-    return Training(steps, *stepping, masks, criterion, flags.load_best_model_at_end, *intervals)
+    return Training(steps, *stepping, masks, bool(flags.load_best_model_at_end), *intervals)
 
 
 def is_gradual(flags: Settings, recipe: StageRecipe) -> bool:

@@ -49,10 +49,7 @@ def estimate(
     stored: float = total * size + scales * size + sum(count[name] for name in plan.masks)
     if plan.packed:
         stored -= sum(count[name] * (size - spec.grid.bits / 8) for name, spec in plan.weights.items())
-    adapter = 0
-    for name in plan.adapter.layers if plan.adapter else []:
-        *experts, rows, columns = sites[name].shape
-        adapter += math.prod(experts) * (rows + columns) * (plan.adapter.rank if plan.adapter else 0)
+    adapter = plan.adapter_size(sites)
     trained = ((adapter or total) + scales * (flags.scale_learning_rate > 0)) * flags.do_train
     frozen = stored - (total * size if trained and not adapter else 0)
 
@@ -109,7 +106,8 @@ def disk_bytes(run: Run) -> float:
     planned = run.steps // flags.save_steps if flags.save_steps else 0
     most = flags.save_total_limit + 1 if flags.save_total_limit else max(planned, 1)
     checkpoints = min(max(planned, flags.do_train), most)  # a signal or the clock can always ask for one
-    return needs.stage * (2 if run.calibration else 1) + needs.checkpoint * checkpoints
+    copies = 1 + bool(run.calibration) + bool(run.plan.weights and run.plan.is_plain_model)
+    return needs.stage * copies + needs.checkpoint * checkpoints
 
 
 def describe_needs(run: Run) -> str:

@@ -2,38 +2,37 @@
 
 import gc
 import json
-import os
 from collections.abc import Iterator
-from contextlib import nullcontext
-from dataclasses import replace
+from contextlib import nullcontext, suppress
+from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-import torch
 import yaml
 
 from ..data.selection import Data, Documents, describe_row
+from ..quant.plan import Plan
 from ..schemes.budget import squared_error, with_formats
 from ..schemes.modifiers import StageRecipe, settings_from
 from ..schemes.recipe_fields import ModelNames
 from ..schemes.recipes import read_recipe
+from ..schemes.rules import Scheme
 from ..storage.hub import Access
 from ..storage.model_folder import ModelFolder, open_model, open_original
-from ..storage.stage_files import plan_fingerprint
+from ..storage.output_folder import OF_A_MODEL, OutputFolder
+from ..storage.stage_files import plan_from_json
 from ..system.compiling import set_compiling
 from ..system.errors import UserError
-from ..system.files import FORMAT_VERSION, check_output_dir, holding, lock, read_json, write_json, write_text
-from ..system.ownership import DRAFTS, OF_A_RUN, refuse_foreign_files, refuse_removing_inputs, remove_own
+from ..system.files import FORMAT_VERSION, holding, json_text, lock, read_json
 from ..system.ranks import joined, on_main, say, together
 from . import resuming
 from .flags import DECIDED, ModelFlags, Settings, output_dir_of
-from .layer_plan import layers_to_prune, make_plan, warn_of_unkept_zeros
+from .layer_plan import layers_to_prune, layers_with_zeros, make_plan
 from .notices import describe_formats, describe_input
 from .own_text import own_text_files
-from .provenance import check_finished, identities
-from .reading import read_data
+from .provenance import check_finished, check_provenance, provenance, read_data
 from .report import closing_words, describe_plan, describe_start, describe_work
 from .run import Run
 from .settings import (
@@ -51,7 +50,12 @@ from .sizing import describe_needs, warn_if_disk_is_short
 from .target_size import budget_for
 from .weighing import weigh_layers
 
-_ALL_BUT_THE_RECORD = r"(?!run\.json$).*"  # without which a kill would leave the rest to pass for a user's
+# What a run writes or reads in its directory, as globs.
+_OF_A_RUN = [*OF_A_MODEL, "run.json", "nanoqat.json", "metrics.json", "log.jsonl", "report.png", "formats.yaml"]
+_OF_A_RUN += ["recipe/recipe.yaml", "own-text/*.jsonl", "start/plan.json", "quantization/*.json"]
+_OF_A_RUN += [
+    f"{name}{inside}" for name in ("weights", "quantization", "masks", "start") for inside in ("", "/*.safetensors")
+]
 _FILES_TO_READ = ("quant_cfg", "dataset", "eval_dataset")
 _FOR_THE_RECIPE_ALONE = ("sparsity", "prune_algorithm", "prune_steps", "quant_cfg", "ignore", "group_size")
 
@@ -63,18 +67,19 @@ def open_run(script_flags: ModelFlags, recipe: StageRecipe | None = None) -> Run
     recipe = recipe or StageRecipe()
     asked = as_asked(script_flags, recipe)
     folder, inputs = Path(asked.output_dir), (asked.model_name_or_path, asked.original_model, asked.teacher_model)
+    output = OutputFolder(folder, asked.cache_dir)
     if not (asked.recipe and Path(asked.model_name_or_path).parent == folder / "stages"):  # a recipe's own stages
-        on_main(lambda: check_output_dir(asked.output_dir, inputs, asked.overwrite_output_dir))
+        on_main(lambda: output.check_usable(inputs, asked.overwrite_output_dir))
     earlier = on_main(lambda: resuming.earlier_settings(asked))
     flags = resuming.as_begun(asked, earlier) if earlier else asked
     if earlier and on_main((folder / "nanoqat.json").exists) and not flags.overwrite_output_dir:
-        check_finished(flags, earlier)
+        check_finished(flags, earlier, together(lambda: open_model(flags.output_dir, flags.picked(Access))))
         say(f"{folder} is already finished; --overwrite_output_dir would run it again.")
         say(closing_words(folder, read_json(folder / "metrics.json")))
         return None
-    on_main(lambda: refuse_foreign_files(folder, OF_A_RUN))
+    on_main(lambda: output.refuse_foreign(_OF_A_RUN if earlier else [*_OF_A_RUN, "checkpoint-[0-9]*/*.json"]))
     if flags.overwrite_output_dir or not earlier:
-        on_main(lambda: refuse_removing_inputs(folder, {name: getattr(flags, name) for name in _FILES_TO_READ}))
+        on_main(lambda: _refuse_removing_inputs(output, flags, _FILES_TO_READ))
     if earlier:
         resuming.check_same_batch(flags, earlier)
 
@@ -82,9 +87,12 @@ def open_run(script_flags: ModelFlags, recipe: StageRecipe | None = None) -> Run
     reads_rows = flags.do_eval or flags.target_size or (run.calibration and run.calibration.reads_data(run.plan))
     writes_text = not flags.dataset and (flags.do_train or bool(reads_rows and not flags.eval_dataset))
     say(describe_work(run, writes_text))
-    for model in filter(None, (run.input, run.original, run.teacher)):
-        if not (flags.dry_run and model.revision):  # weights on the hub are not fetched for a dry run
-            model.check_files_together()
+    models = [model for model in (run.input, run.original, run.teacher) if model]
+    at_hand = [model for model in models if not (flags.dry_run and model.revision)]  # a dry run fetches no weights
+    for model in at_hand:
+        model.check_files_together()
+    if len(at_hand) == len(models):
+        on_main(lambda: check_provenance(run, earlier))
     if notices := on_main(lambda: describe_input(run) + describe_formats(run)):
         say("\n".join(notices))
     if flags.dry_run:
@@ -95,31 +103,40 @@ def open_run(script_flags: ModelFlags, recipe: StageRecipe | None = None) -> Run
         say("That was --dry_run: no weights were loaded, and nothing was written to --output_dir.")
         return None
 
-    on_main(lambda: warn_of_unkept_zeros(run.input, run.plan))
-    with holding(folder):
+    with run.working():
         run = _claim_folder(run, earlier)
-        if flags.full_determinism:
-            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-            torch.use_deterministic_algorithms(True)
         set_compiling(flags.torch_compile)
         run = replace(run, data=_with_own_text(run)) if writes_text or run.flags.own_text_share else run
         return _with_weighed_formats(run) if flags.target_size and run.calibration and not earlier else run
 
 
+def _refuse_removing_inputs(output: OutputFolder, flags: Any, names: tuple[str, ...]) -> None:
+    for name in names:
+        values = getattr(flags, name)
+        for value in filter(None, values if isinstance(values, list) else [values]):
+            if output.would_remove(value):
+                problem = f"--{name} {value} belongs to the run in {output.path}, and would be removed with it."
+                raise UserError(f"{problem} Copy it elsewhere, or choose another --output_dir.")
+
+
+def _write_settings(run: Run) -> None:
+    run.output.write_text("run.json", json_text(run.settings | {"plan": asdict(run.plan)}))
+
+
 def _with_weighed_formats(run: Run) -> Run:
     pruned = layers_to_prune(run.flags, run.recipe, run.input)
-    budget = budget_for(run.flags, run.input, pruned)
+    budget = budget_for(run.flags, run.input, pruned + run.plan.masks_from_zeros)
     low = with_formats(budget.plan, budget.low_formats())
     rules = budget.rules(
         {name: share / squared_error(low.weights[name]) for name, share in weigh_layers(run, low).items()}
     )
     gc.collect()  # of the two models that weighed them
     flags = run.flags.having(sized_rules=rules)
-    plan, _ = make_plan(flags, run.recipe, run.input, pruned)
-    settings = run.settings | {"sized_rules": rules, "plan_fingerprint": plan_fingerprint(plan)}
+    plan, _ = make_plan(flags, run.input, pruned, run.plan.masks_from_zeros)
+    settings = run.settings | {"sized_rules": rules}
     run = replace(run, flags=flags, plan=plan, settings=settings)
-    on_main(lambda: write_json(run.folder / "run.json", settings))
-    on_main(lambda: write_text(run.folder / "formats.yaml", yaml.safe_dump(rules, sort_keys=False)))
+    on_main(lambda: _write_settings(run))
+    on_main(lambda: run.output.write_text("formats.yaml", yaml.safe_dump(rules, sort_keys=False)))
     say(f"{describe_plan(run, plan)}\nThat choice is in {run.folder / 'formats.yaml'}, which --quant_cfg takes.")
     return run
 
@@ -136,7 +153,8 @@ def _with_own_text(run: Run) -> Data:
         files = own_text_files(run, {"train": min(flags.own_rows_beside(tokens), flags.own_text_size[0])})
         return replace(run.data, own=documents_in(files["train"]))
     # A solver fits its own rows much better than others, so they have little left to teach.
-    is_apart = run.steps and run.calibration and run.calibration.solves_codes and not flags.reads_as_released
+    is_apart = run.steps and run.calibration and run.calibration.solves_codes
+    is_apart = is_apart and not on_main((run.start_folder / "plan.json").exists)
     to_calibrate = min(flags.calib_size, flags.own_rows["train"]) if is_apart else 0
     files = own_text_files(run, flags.own_rows | {"calibration": to_calibrate})
     to_score = [files["eval"]] if "eval" in files else flags.eval_dataset
@@ -151,18 +169,31 @@ def _decide(flags: Settings, recipe: StageRecipe, asked: Settings, earlier: dict
     say(describe_start(asked, model))
     flags = for_model(flags, model)
     pruned = layers_to_prune(flags, recipe, model)
-    if flags.target_size and flags.quant_cfg and not earlier:  # for now, as if every weight mattered alike
-        budget = budget_for(flags, model, pruned)
-        flags = flags.having(sized_rules=budget.rules(budget.counts))
-    plan, scheme = make_plan(flags, recipe, model, pruned)
-    original, teacher = together(partial(_open_original_and_teacher, flags, model))
+
+    def new_plan(with_zeros: list[str]) -> tuple[Settings, Plan, Scheme | None]:
+        sized = flags
+        if flags.target_size and flags.quant_cfg and not earlier:  # for now, as if every weight mattered alike
+            budget = budget_for(flags, model, pruned + with_zeros)
+            sized = flags.having(sized_rules=budget.rules(budget.counts))
+        return sized, *make_plan(sized, model, pruned, with_zeros)
+
+    if is_planned := bool(earlier and earlier["plan"]):
+        plan, scheme = plan_from_json(cast(dict, earlier)["plan"]), None
+        pruned = [name for name in pruned if name in plan.masks]
+    else:
+        flags, plan, scheme = new_plan([])
+    original, teacher = together(
+        partial(_open_original_and_teacher, flags, model, earlier and earlier["teacher_revision"])
+    )
     data = read_data(flags, model)
+    if not is_planned and (with_zeros := layers_with_zeros(flags, recipe, model)):  # late, since it needs the weights
+        flags, plan, scheme = new_plan(with_zeros)
     flags = for_compression(flags, model, plan, scheme, is_gradual(flags, recipe), data)
 
-    calibration = calibration_for(flags, recipe, model, pruned, scheme)
+    calibration = calibration_for(flags, recipe, model, pruned, plan)
     flags = with_own_text_share(flags, data, calibration, plan)
-    training = training_for(flags, recipe, data, plan, pruned, teacher is original)
-    flags = with_rate_in_cells(flags, model, plan, training)
+    training = training_for(flags, recipe, data, plan, pruned)
+    flags = with_rate_in_cells(flags, model, plan, training, teacher is original)
 
     used = {"script": flags.script_name} | {name: getattr(flags, name) for name in flags.taken}
     settings = used | {
@@ -173,20 +204,21 @@ def _decide(flags: Settings, recipe: StageRecipe, asked: Settings, earlier: dict
         "resume_from_checkpoint": flags.resume_from_checkpoint and str(Path(flags.resume_from_checkpoint)),
         "started": earlier["started"] if earlier else on_main(lambda: datetime.now(UTC).isoformat(timespec="seconds")),
         "input_revision": model.revision,
-        "plan_fingerprint": plan_fingerprint(plan),
-        "data_fingerprint": data.fingerprint,
+        "teacher_revision": teacher and teacher.revision,
     }
     return Run(flags, recipe, model, original, teacher, plan, data, calibration, training, settings)
 
 
-def _open_original_and_teacher(flags: Settings, model: ModelFolder) -> tuple[ModelFolder, ModelFolder | None]:
+def _open_original_and_teacher(
+    flags: Settings, model: ModelFolder, revision: Any
+) -> tuple[ModelFolder, ModelFolder | None]:
     has_data = flags.dataset or (flags.eval_dataset and not flags.do_train)
     needs_original = flags.do_eval or flags.teacher_model == "self" or flags.original_model or not has_data
     original = open_original(model, flags.original_model) if needs_original else model
     if not (flags.teacher_model and flags.do_train):
         return original, None
     is_self = flags.teacher_model == "self"
-    teacher = original if is_self else open_model(flags.teacher_model, model.access, "--teacher_model")
+    teacher = original if is_self else open_model(flags.teacher_model, model.access, "--teacher_model", revision)
     ours, theirs = model.tokenizer.get_vocab(), teacher.tokenizer.get_vocab()
     if ours != theirs:
         token = min(set(ours.items()) ^ set(theirs.items()), key=lambda item: item[::-1])[0]
@@ -201,22 +233,24 @@ def _open_original_and_teacher(flags: Settings, model: ModelFolder) -> tuple[Mod
 
 
 def _claim_folder(run: Run, earlier: dict[str, Any] | None) -> Run:
-    settings, checkpoint = run.settings | identities(run) | {"files": sorted(run.input.descriptions)}, None
-    if earlier:
-        resuming.check_same_inputs(settings, earlier)
-        checkpoint = resuming.checkpoint_to_resume(run.flags, run.folder)
+    checkpoint = resuming.checkpoint_to_resume(run.flags, run.folder) if earlier else None
+    run = replace(run, settings=run.settings | on_main(lambda: provenance(run)), checkpoint=checkpoint)
 
     def prepare() -> None:
-        refuse_foreign_files(run.folder, OF_A_RUN, settings["files"])
-        is_new = run.flags.overwrite_output_dir or not earlier
-        remove_own(run.folder, _ALL_BUT_THE_RECORD if is_new else DRAFTS, keep=run.input.name)
-        write_json(run.folder / "run.json", settings)
+        if run.flags.overwrite_output_dir or not earlier:
+            run.output.remove("*")
+            if not Path(run.input.name).is_relative_to(run.folder.resolve()):
+                _remove_stages(run.output)
+        elif not earlier["plan"]:
+            say("The run stopped while calibrating, and stored no plan. So calibration starts again.")
+            run.output.remove("start/*")
+        _write_settings(run)
         if checkpoint:
-            resuming.adopt_checkpoint(checkpoint, run.folder)
+            resuming.adopt_checkpoint(checkpoint, run.output)
         warn_if_disk_is_short(run)
 
     on_main(prepare)
-    return replace(run, settings=settings, checkpoint=checkpoint)
+    return run
 
 
 def recipe_stages(flags: Any) -> Iterator[tuple[Any, StageRecipe]]:
@@ -229,10 +263,10 @@ def recipe_stages(flags: Any) -> Iterator[tuple[Any, StageRecipe]]:
 
     flags = replace(flags, output_dir=output_dir_of(flags))
     stages, folder = read_recipe(flags.recipe, flags.recipe_args, flags.recipe_stage), Path(flags.output_dir)
+    output = OutputFolder(folder, flags.cache_dir)
     with joined():
         if flags.overwrite_output_dir:
-            inputs = {name: getattr(flags, name) for name in ("recipe", *_FILES_TO_READ)}
-            on_main(lambda: refuse_removing_inputs(folder, inputs))
+            on_main(lambda: _refuse_removing_inputs(output, flags, ("recipe", *_FILES_TO_READ)))
         model = together(lambda: open_model(flags.model_name_or_path, Settings(**vars(flags)).picked(Access)))
     modules = {name: tuple(c.__name__ for c in type(module).__mro__) for name, module in model.skeleton.named_modules()}
     modules |= {name: ("Linear",) for name, site in model.sites.items() if site.kind == "expert"}
@@ -246,7 +280,9 @@ def recipe_stages(flags: Any) -> Iterator[tuple[Any, StageRecipe]]:
         stage_flags.overwrite_output_dir &= len(stages) == 1
 
     is_chain = len(stages) > 1 and not flags.dry_run
-    is_finished = is_chain and on_main(lambda: _claim(flags, folder))
+    is_finished = is_chain and on_main(lambda: _claim(flags, output))
+    if is_finished:
+        _check_earlier_stages(runs, settings)
     with holding(folder) if is_chain and not is_finished else nullcontext():
         for index in range(len(stages) - 1 if is_finished else 0, 1 if flags.dry_run else len(stages)):
             say("\n".join([f"\nRecipe stage {stages[index].name}", *stages[index].notices, *settings[index].notices]))
@@ -254,7 +290,7 @@ def recipe_stages(flags: Any) -> Iterator[tuple[Any, StageRecipe]]:
     if flags.dry_run and len(stages) > 1:
         say("Later stages were checked against the model's layers, and start from this one's output.")
     if not (flags.lora or flags.dry_run):  # an adapter's checkpoints refer to the stage before
-        on_main(lambda: remove_own(folder, "stages"))
+        on_main(lambda: _remove_stages(output))
 
 
 def _stage_flags(flags: Any, name: str, settings: StageRecipe) -> Any:
@@ -267,15 +303,34 @@ def _stage_flags(flags: Any, name: str, settings: StageRecipe) -> Any:
     return replace(flags, **decided)
 
 
-def _claim(flags: Any, folder: Path) -> bool:
+def _claim(flags: Any, output: OutputFolder) -> bool:
     """Earlier stages write below the last one's directory. Returns whether that one is already finished."""
-    check_output_dir(flags.output_dir, (flags.model_name_or_path, flags.original_model), flags.overwrite_output_dir)
-    if (folder / "nanoqat.json").exists() and not flags.overwrite_output_dir:
+    output.check_usable((flags.model_name_or_path, flags.original_model), flags.overwrite_output_dir)
+    if (output.path / "nanoqat.json").exists() and not flags.overwrite_output_dir:
         return True
-    refuse_foreign_files(folder, OF_A_RUN)
-    lock(folder)
+    output.refuse_foreign(_OF_A_RUN)
+    lock(output.path)
     if flags.overwrite_output_dir:
-        remove_own(folder, _ALL_BUT_THE_RECORD)
-    if flags.overwrite_output_dir or not (folder / "run.json").exists():
-        write_json(folder / "run.json", {"unresolved": {}})
+        output.remove("*")
+        _remove_stages(output)
+    if not (output.path / "run.json").exists():
+        output.write_text("run.json", json_text({"format_version": FORMAT_VERSION, "unresolved": {}}))
     return False
+
+
+@joined()
+def _check_earlier_stages(runs: list[Any], recipes: list[StageRecipe]) -> None:
+    """Check a finished chain's earlier runs, whose settings the last one recorded."""
+    last = together(lambda: open_model(runs[-1].output_dir, Settings(**vars(runs[-1])).picked(Access)))
+    stored = [stage["flags"] for stage in last.record["stages"][-len(runs) : -1]]
+    for flags, recipe, earlier in zip(runs, recipes, stored, strict=False):
+        check_finished(resuming.as_begun(as_asked(flags, recipe), earlier), earlier, last)
+
+
+def _remove_stages(output: OutputFolder) -> None:
+    for folder in output.path.glob("stages/[0-9]*"):
+        if not (folder.is_symlink() or folder.parent.is_symlink()):
+            replace(output, path=folder).remove("*")
+        with suppress(OSError):
+            folder.rmdir()
+            folder.parent.rmdir()

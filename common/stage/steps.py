@@ -1,40 +1,35 @@
 """Hand a run to the training loop: its data, its log, its evaluation and its checkpoints."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
 import torch
-from torch import Tensor
 from torch.optim import Optimizer
 
 from ..data.batches import dealt
 from ..model.architecture import find_blocks
-from ..model.batch import Batch
 from ..model.language_model import LanguageModel
-from ..system.checkpoint_files import check_whole_together
+from ..model.losses import distillation_loss, label_loss
 from ..system.compiling import compiled_blocks
 from ..system.device import device
 from ..system.errors import UserError
-from ..system.files import holding
-from ..system.ranks import say, together, waiting_at_most, warn, world_size
-from ..system.shards import Optimizers, fill
-from ..training.checkpoints import Progress, load_checkpoint, read_progress
+from ..system.ranks import on_main, say, waiting_at_most, world_size
+from ..system.shards import Optimizers
+from ..training.checkpoints import Checkpoints, Progress
+from ..training.evaluation import Loss
 from ..training.loop import training_steps
-from ..training.pruning import update_masks
 from ..training.steady_codes import typical_cell
 from ..training.step import Step, grouped_parameters
-from .calibrating import starting_weights
+from .checkpointing import read_progress, resume_from, save_checkpoint
+from .ending import choose_final_weights
 from .evidence import Evidence, record_figures
 from .log import Log
 from .run import Run
-from .saving import checkpoints_of
 from .settings import training_rows
 
-# Returns this batch's share of the step's "loss", and of any other terms to log. Shares are summed over batches and
-# ranks, so divide by batch.step_tokens or batch.step_labels, and not by the batch's own size.
-Loss = Callable[[Batch], dict[str, Tensor]]
 _STEPS_THAT_REPAY_COMPILING = 200
 _WORK_THAT_REPAYS_COMPILING = 5e12  # on a CPU: parameters times one rank's tokens
 
@@ -50,7 +45,7 @@ def train(run: Run, model: LanguageModel, loss: Loss | None = None, teacher: Lan
     """The loop of the stock scripts, for one that changes only the loss. With no loss, this only evaluates."""
     flags, betas = run.flags, (run.flags.adam_beta1, run.flags.adam_beta2)
     optimizer = torch.optim.AdamW(parameter_groups(run, model), betas=betas, eps=flags.adam_epsilon, fused=True)
-    for step in steps(run, model, optimizer if loss else [], teacher):
+    for step in steps(run, model, optimizer if loss else [], teacher, loss):
         for batch in step.batches:
             terms = cast(Loss, loss)(batch)
             terms["loss"].backward()
@@ -61,23 +56,37 @@ def train(run: Run, model: LanguageModel, loss: Loss | None = None, teacher: Lan
 
 
 def steps(
-    run: Run, model: LanguageModel, optimizers: Optimizer | Optimizers, teacher: LanguageModel | None = None
+    run: Run,
+    model: LanguageModel,
+    optimizers: Optimizer | Optimizers,
+    teacher: LanguageModel | None = None,
+    loss: Loss | None = None,
 ) -> Iterator[Step]:
-    """The steps that are left. Between them it sets the rates, holds the masks, evaluates, logs and saves."""
+    """The steps that are left. Between them it sets the rates, holds the masks, evaluates, logs and saves.
+
+    The run is judged by `loss` on its evaluation data. By default that is the distillation loss, or else the labels'.
+    """
     flags, optimizers = run.flags, [optimizers] if isinstance(optimizers, Optimizer) else list(optimizers)
+    how, progress, resume = run.training, Progress(), None
     if not (optimizers and flags.do_train):
-        optimizers, how, checkpoints = [], replace(run.training, steps=0), None
-    else:
-        how, checkpoints = run.training, checkpoints_of(run, model)
+        optimizers, how = [], replace(how, steps=0)
+    elif run.checkpoint:
+        progress, resume = read_progress(run.checkpoint), partial(resume_from, run.checkpoint, model, optimizers)
+        say(f"Resuming from {run.checkpoint}, at step {progress.step} of {how.steps}.")
+    checkpoints = Checkpoints(partial(save_checkpoint, run, model, optimizers, progress), resume)
     order = training_rows(flags, run.data)
-    progress = read_progress(run.checkpoint) if checkpoints and run.checkpoint else Progress()
+
+    def save_last() -> None:
+        if not on_main((run.folder / f"checkpoint-{progress.step}").exists):
+            checkpoints.save()
+
     reasons = {each: _why_eager(run, each) for each in (model, teacher) if each}
     blocks = [block for each, why in reasons.items() if not why for block in find_blocks(each.model)[1]]
     if how.steps:
         say(f"The blocks are not compiled: {reasons[model]}." if reasons[model] else "The blocks are compiled.")
-    evidence = Evidence(run, model, teacher)
+    evidence = Evidence(run, model, teacher, _objective(run, model, teacher, loss) if how.steps else None)
     evaluation = evidence.measure if flags.do_eval else None
-    with holding(run.folder), closing(Log(run, keep_until=progress.step or -1)) as log:
+    with run.working(), closing(Log(run, keep_until=progress.step or -1)) as log:
         rows = ((after, dealt(each, flags.per_device_train_batch_size)) for after, each in order(progress.position))
         loop = training_steps(model, optimizers, rows, how, progress, log.write, evaluation, checkpoints)
         try:
@@ -98,7 +107,7 @@ def steps(
             for moment in ("original", "start") if progress.evaluations else []:
                 record_figures(run, moment, progress.evaluations[moment])
         if flags.do_eval:
-            _end_on_best_or_last(run, model, progress)
+            record_figures(run, "final", progress.evaluations[choose_final_weights(run, model, progress, save_last)])
             evidence.record_answers()
 
 
@@ -118,30 +127,12 @@ def _why_eager(run: Run, model: LanguageModel) -> str | None:
     return next(filter(reasons.get, reasons), None)
 
 
-def _end_on_best_or_last(run: Run, model: LanguageModel, progress: Progress) -> None:
-    is_earlier = progress.best_step not in (None, progress.step)
-    ending = "best" if is_earlier and _load_best(run, model, progress) else "latest"
-    record_figures(run, "final", progress.evaluations[ending])
-    criterion = run.training.criterion
-    began, ended = (run.metrics[moment][criterion] for moment in ("start", "final"))
-    if progress.step and not ended <= began and not run.training.masks.sparsity:
-        fix = "Lower --learning_rate, give it more data, or pass --load_best_model_at_end."
-        warn(f"the run ended worse than it began: its {criterion} rose from {began:.4f} to {ended:.4f}. {fix}")
-
-
-def _load_best(run: Run, model: LanguageModel, progress: Progress) -> bool:
-    if progress.best_step == 0:
-        together(lambda: fill(model.tensors, starting_weights(run, model.plan)))
-        update_masks(model, run.training.masks, 0)
-    else:
-        folders = [run.folder, *([run.checkpoint.parent] if run.checkpoint else [])]
-        paths = [folder / f"checkpoint-{progress.best_step}" for folder in folders]
-        best = next((path for path in paths if path.exists()), paths[0])
-        try:
-            check_whole_together(best)
-        except UserError as error:
-            warn(f"the best checkpoint cannot be used, so the run ends on its last weights. ({error})")
-            return False
-        load_checkpoint(best, model)
-    say(f"The best weights are those of step {progress.best_step}; the run ends on them.")
-    return True
+def _objective(run: Run, model: LanguageModel, teacher: LanguageModel | None, loss: Loss | None) -> Loss:
+    """Return the loss by which the run is judged on its evaluation data."""
+    if loss and run.flags.keep_columns and run.flags.do_eval and not run.data.eval[0].columns:
+        say("--keep_columns does not reach the evaluation data, so the run is not judged by the script's own loss.")
+    elif loss:
+        return loss
+    if teacher:
+        return lambda batch: distillation_loss(model(batch), teacher(batch), batch, run.flags)
+    return lambda batch: {"loss": label_loss(model(batch), batch)}

@@ -18,7 +18,7 @@ from ..storage.layout import Layout
 from ..storage.model_folder import ModelFolder
 from ..system.errors import UserError
 from .flags import Settings
-from .layer_plan import config_under, ignored_layers, scheme_for, untied_by
+from .layer_plan import config_under, ignored_layers, scheme_for, untied_by, with_adapter
 
 _UNITS = {"KB": 10**3, "MB": 10**6, "GB": 10**9, "TB": 10**12, "KIB": 2**10, "MIB": 2**20, "GIB": 2**30, "TIB": 2**40}
 _PADDING = 32  # that a tensor of a GGUF file may get, in another format than the one whose file was measured
@@ -75,7 +75,7 @@ def budget_for(flags: Settings, model: ModelFolder, pruned: list[str]) -> Budget
     plan = assign(
         scheme, model.sites, find_attention(model.skeleton), ignored_layers(flags, model), model.layout.is_tied
     )
-    plan = replace(plan, masks=[*model.plan.masks, *pruned])
+    plan = with_adapter(flags, model, replace(plan, masks=[*model.plan.masks, *pruned], packed=flags.compress))
     is_gguf = plan.has_gguf_types
     options = options_for(plan, model.sites, ends if flags.embedding_format or not is_gguf else [], model.config.dtype)
     if not options:

@@ -1,5 +1,6 @@
 """For --target_size: find out how much each layer's errors matter."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 from ..calibration.layers import Calibration
@@ -8,7 +9,6 @@ from ..model.batch import Document, batches_of_a_step
 from ..model.loading import Placement, Trained, load_sharded
 from ..quant.plan import Plan
 from ..storage.hub import empty_model
-from ..system.ownership import remove_own
 from ..system.ranks import (
     on_main,
     rank,
@@ -30,9 +30,12 @@ def weigh_layers(run: Run, low: Plan) -> dict[str, float]:
         output_dir=str(run.folder / "weighing"), calib_size=min(run.flags.calib_size, _ROWS_TO_WEIGH)
     )
     how = Calibration("gptq", dampening=flags.dampening)
-    probe = replace(run, flags=flags, plan=replace(low, masks=[], inputs={}, kv={}), calibration=how)
+    probe = replace(
+        run, flags=flags, plan=replace(low, masks=[], inputs={}, kv={}, packed=False, adapter=None), calibration=how
+    )
     say("To weigh the layers for --target_size, the model is first calibrated quickly in low formats.")
     with waiting_at_most(flags.ddp_timeout):
+        on_main(lambda: _discard(probe))
         write_blocks(probe, how)
         read, trained = (
             away_from_edges(starting_weights(probe, probe.plan), probe.plan),
@@ -45,5 +48,11 @@ def weigh_layers(run: Run, low: Plan) -> dict[str, float]:
         rows += rows[:1] * (-len(rows) % world_size())  # every rank takes part in every pass
         batches = batches_of_a_step([[row] for row in rows[rank() :: world_size()]], 0)
         shares = shares_of_kl(model, load_frozen(run.input, flags), run.input.read, batches)
-        on_main(lambda: remove_own(run.folder, "weighing"))
+        on_main(lambda: _discard(probe))
         return on_main(lambda: shares)
+
+
+def _discard(probe: Run) -> None:
+    probe.output.remove("*")
+    with suppress(OSError):
+        probe.folder.rmdir()

@@ -11,7 +11,6 @@ from ..model.architecture import find_blocks
 from ..quant.plan import Adapter, Reader, Site
 from ..system.errors import UserError, did_you_mean
 from ..system.files import read_json, write_text
-from ..system.ranks import warn
 from .layout import Layout
 from .tensor_files import TensorFiles, write_file
 
@@ -63,14 +62,20 @@ def adapter_tensors(adapter: Adapter, sites: dict[str, Site], read: Reader) -> d
 
 
 def write_adapter(
-    folder: Path, adapter: Adapter, sites: dict[str, Site], tensors: dict[str, torch.Tensor], base: str, note: str
+    folder: Path,
+    adapter: Adapter,
+    sites: dict[str, Site],
+    tensors: dict[str, torch.Tensor],
+    base: str | None,
+    note: str,
 ) -> None:
+    """Write a peft folder. transformers loads it onto `base` by itself, so that is None where the sum is wrong."""
     from peft import LoraConfig
 
     experts = [name for name in adapter.layers if sites[name].kind == "expert"]
     write_file(folder / "adapter_model.safetensors", tensors)
     alpha = int(adapter.alpha) if float(adapter.alpha).is_integer() else adapter.alpha
-    config = {"task_type": "CAUSAL_LM", "base_model_name_or_path": base, "r": adapter.rank, "lora_alpha": alpha}
+    config: Any = {"task_type": "CAUSAL_LM", "base_model_name_or_path": base, "r": adapter.rank, "lora_alpha": alpha}
     config |= {"target_modules": [n for n in adapter.layers if n not in experts], "target_parameters": experts or None}
     is_transposed = any(sites[name].kind == "conv1d" for name in adapter.layers)
     LoraConfig(**config, fan_in_fan_out=is_transposed, inference_mode=True).save_pretrained(str(folder))
@@ -89,9 +94,7 @@ def read_foreign_adapter(folder: Path, layout: Layout) -> tuple[Adapter, Reader]
     start = read_json(folder / "adapter_config.json").get("init_lora_weights", True)
     if isinstance(start, str) and start not in _STARTS_THAT_KEEP_THE_BASE:
         problem = f"{folder} has init_lora_weights {start}, so it belongs on a base that peft changes as it loads."
-        if not layout.access.reads_as_released:
-            raise UserError(f"{problem} {_MERGE_FIRST}")
-        warn(f"{problem} The run began on the unchanged base, and goes on so.")
+        raise UserError(f"{problem} {_MERGE_FIRST}")
     _, sites, ours = published_as(Adapter(0, 0, []), layout)
     stored = [name.removeprefix("base_model.model.") for name in TensorFiles(folder).names]
     if not any(name.startswith(layout.published_name(find_blocks(layout.skeleton)[0])) for name in stored):

@@ -31,7 +31,6 @@ class Access:
     trust_remote_code: bool = False
     attn_implementation: str | None = None
     bf16: bool = True
-    reads_as_released: bool = False  # no flag: for what release 0.1 began, which saw some models otherwise
 
 
 def locate(name: str, flag: str, access: Access, revision: str | None = None) -> Path:
@@ -49,6 +48,8 @@ def locate(name: str, flag: str, access: Access, revision: str | None = None) ->
 def fetch_weights(name: str, folder: Path, access: Access) -> None:
     """`folder` has the small files. An index may name files of any name, such as a prediction block's own."""
     revision = folder.name
+    if (folder / "adapter_model").is_dir():
+        _download(name, "The model", access, revision, ["adapter_model/*"], enough="adapter_model/*.safetensors")
     if (folder / INDEX).exists():
         files = [path.name for path in weight_files(folder)]
         _download(name, "The model", access, revision, files, enough=files[0])

@@ -1,39 +1,61 @@
-"""What tells one model's weights from another's, wherever they lie and however they are cut into files."""
+"""Hashes of every byte of a model's files, which tell it from any other model wherever it lies."""
 
 import hashlib
 import json
-from collections.abc import Iterator
+import os
+import re
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-from ..system.checkpoint_files import MANIFEST
-from ..system.files import read_json
-from .tensor_files import weight_files
+from ..system.files import cache_folder, read_json, write_text
 
-_SAMPLE = 1 << 14  # bytes from the start, the middle and the end of every tensor. Reading all would take minutes
-
-
-def identity_of_weights(folder: Path) -> str:
-    """Of files that are known to be whole."""
-    if (folder / MANIFEST).exists():
-        parts = [json.dumps(read_json(folder / MANIFEST)["checksums"], sort_keys=True)]
-    else:
-        folders = (folder, *(folder / name for name in ("quantization", "masks", "adapter_model")))
-        parts = [part for each in folders for path in weight_files(each) for part in _sampled_tensors(path)]
-    return hashlib.sha256("".join(sorted(parts)).encode()).hexdigest()[:32]
+Identity = dict[str, str]  # from each file's name to its hash
+_REMEMBERED_FROM = 16 << 20  # bytes. A smaller file is as quickly hashed again
+_OF_NO_EFFECT = ("transformers_version", "_name_or_path", "name_or_path")
 
 
-def _sampled_tensors(path: Path) -> Iterator[str]:
+def identity_of(files: Mapping[str, Path], cache_dir: str | None) -> Identity:
+    """Hash these files. A config counts by its values, so that saving it again changes nothing."""
+    configs = {name: digest_of(_values(path)) for name, path in files.items() if name.endswith("config.json")}
+    others = {name: path for name, path in files.items() if name not in configs}
+    return configs | dict(zip(others, file_digests(list(others.values()), cache_dir), strict=True))
+
+
+def changes(recorded: Identity, found: Identity) -> str:
+    """Name the first few files that were changed, added or removed. Empty if none was, or nothing is recorded."""
+    names = sorted(name for name in recorded.keys() | found.keys() if recorded.get(name) != found.get(name))
+    return ", ".join(names[:3]) if recorded else ""
+
+
+def digest_of(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, default=str).encode()).hexdigest()
+
+
+def _values(config: Path) -> str:
+    return json.dumps({k: v for k, v in read_json(config).items() if k not in _OF_NO_EFFECT}, sort_keys=True)
+
+
+def file_digests(paths: Sequence[Path], cache_dir: str | None) -> list[str]:
+    """Return each file's SHA-256. A large file is read once, and not again until it changes."""
+    with ThreadPoolExecutor() as pool:
+        return list(pool.map(partial(_file_digest, cache_folder(cache_dir) / "sha256"), paths))
+
+
+def _file_digest(cache: Path, path: Path) -> str:
+    # In the hub's cache, a large file is a link to a blob that is named by its SHA-256.
+    if path.is_symlink() and (blob := re.search(r"\./blobs/([0-9a-f]{64})$", os.readlink(path))):
+        return blob[1]
+    status = path.stat()
+    remembered = cache / digest_of([path.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns])
+    with suppress(OSError):
+        return remembered.read_text()
     with path.open("rb") as file:
-        if path.suffix == ".safetensors":
-            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-            spans = {name: entry["data_offsets"] for name, entry in header.items() if name != "__metadata__"}
-        else:  # a pickle says where its tensors are only by being run
-            size = path.stat().st_size
-            spans = {str(part): (size * part // 1024, size * (part + 1) // 1024) for part in range(1024)}
-        first = file.tell()
-        for name, (start, end) in spans.items():
-            hashed, length = hashlib.sha256(f"{name} {end - start}".encode()), min(_SAMPLE, end - start)
-            for place in (start, (start + end - length) // 2, end - length):
-                file.seek(first + place)
-                hashed.update(file.read(length))
-            yield hashed.hexdigest()
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    if status.st_size >= _REMEMBERED_FROM:
+        with suppress(OSError):  # a cache that cannot be written only costs time
+            write_text(remembered, digest)
+    return digest

@@ -90,7 +90,7 @@ class Layout:
         pieces, _ = self._pieces(files)
         ends = [self.names[site.parameter] for site in self.sites.values() if site.kind in ("head", "embedding")]
         stored = [pieces[name][0][0] for name in ends if name in pieces]
-        if not self.is_tied or len(stored) != 2 or torch.equal(*files.read_each(stored)):
+        if not self.is_tied or len(stored) != 2 or torch.equal(*map(files.read, stored)):
             return False
         self.config.tie_word_embeddings = self.config.get_text_config().tie_word_embeddings = False
         for head in (find_head(self.skeleton), find_head(self.published)):
@@ -138,8 +138,8 @@ class Layout:
             if pattern is None:
                 return files.read(key)
             converter = copy.deepcopy(by_pattern[pattern])
-            for (key, pattern), piece in zip(parts, files.read_each(key for key, _ in parts), strict=True):
-                converter.add_tensor(origin[name], key, pattern, piece)
+            for key, pattern in parts:
+                converter.add_tensor(origin[name], key, pattern, files.read(key))
             tensor = converter.convert(origin[name], model=model, config=model.config)[name]
             return tensor[0] if isinstance(tensor, list) else tensor
 

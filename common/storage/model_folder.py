@@ -1,7 +1,5 @@
 """A model on disk: a transformers model, a peft adapter, a finished stage or a checkpoint, all opened the same way."""
 
-import hashlib
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,19 +10,29 @@ import torch
 from torch import Tensor
 
 from ..quant.plan import Plan, Reader, Site
-from ..system.checkpoint_files import MANIFEST, STATE, StateFiles, check_whole, check_whole_together, list_checkpoints
 from ..system.errors import UserError
 from ..system.files import read_json
-from ..system.ranks import say, together, warn
-from . import hub
-from .descriptions import copy_descriptions, describing_files, other_files
+from ..system.ranks import say, together
+from . import hub, migration
+from .checkpoint_files import (
+    MANIFEST,
+    STATE,
+    check_whole,
+    check_whole_together,
+    list_checkpoints,
+    read_manifest,
+    read_state,
+)
+from .descriptions import LICENCE, copy_descriptions, describing_files, other_files
 from .hub import Access
-from .identity import identity_of_weights
+from .identity import Identity, changes, identity_of
 from .layout import Layout
 from .packed_files import Packing, UnpackedFiles, read_packing
 from .stage_files import PLAN, as_planned, plan_from_json, settled
-from .tensor_files import INDEX, TensorFiles
+from .tensor_files import INDEX, TensorFiles, weight_files
 from .weights import Weights, merged_with_adapter, weights_in
+
+_EXPORTED_ADAPTER = "adapter_model"  # beside the packed weights of a QLoRA export
 
 
 @dataclass
@@ -77,10 +85,24 @@ class ModelFolder:
             return merged_with_adapter(self.base.weights, self.folder, self.layout)
         if (self.folder / MANIFEST).exists():
             return _checkpoint_weights(self)
-        files = (
-            UnpackedFiles(self.folder, self.packing, self.config.dtype) if self.packing else TensorFiles(self.folder)
+        if not self.packing:
+            return weights_in(TensorFiles(self.weights_folder), self.folder, self.layout, self.plan)
+        unpacked = weights_in(
+            UnpackedFiles(self.folder, self.packing, self.config.dtype), self.folder, self.layout, self.plan
         )
-        return weights_in(files, self.layout, self.plan)
+        return (
+            merged_with_adapter(unpacked, self.folder / _EXPORTED_ADAPTER, self.layout)
+            if self.is_qlora_export
+            else unpacked
+        )
+
+    @property
+    def weights_folder(self) -> Path:
+        return self.folder / self.record.get("weights", ".")
+
+    @property
+    def is_qlora_export(self) -> bool:
+        return bool(self.packing) and (self.folder / _EXPORTED_ADAPTER).is_dir()
 
     @property
     def read(self) -> Reader:
@@ -96,9 +118,10 @@ class ModelFolder:
             self.is_known_whole = True
         together(self.check_files)
 
-    @property
+    @cached_property
     def descriptions(self) -> dict[str, Path]:
-        return describing_files(*(model.folder for model in (self.base, self) if model))
+        folders = [model.folder for model in (self.base, self) if model]
+        return describing_files(folders, self.tokenizer.vocab_files_names.values())
 
     def described(self, file: str) -> dict[str, Any]:
         return read_json(path) if (path := self.descriptions.get(file)) else {}
@@ -121,19 +144,30 @@ class ModelFolder:
 
     def already_on_their_grid(self, plan: Plan) -> list[str]:
         """The layers to which `plan` gives a format that this model was published in."""
-        return [name for name, spec in plan.weights.items() if self.packing and spec in self.packing.specs]
+        published = self.packing.specs if self.packing and not self.is_qlora_export else set()
+        return [name for name, spec in plan.weights.items() if spec in published]
 
     @cached_property
-    def identity(self) -> str:
-        self.check_files()
-        return identity_of_weights(self.folder) + (self.base.identity if self.base else "")
+    def identity(self) -> Identity:
+        """Hashes of all that decides the model's output: its weights, its settings and its tokenizer."""
+        self.check_files()  # a checkpoint's manifest then stands for its tensors
+        folders = [self.weights_folder, *(self.folder / name for name in ("quantization", "masks", "adapter_model"))]
+        paths = [path for folder in folders for path in weight_files(folder)]
+        paths += [
+            self.folder / name for name in (MANIFEST, PLAN, "adapter_config.json", "adapter_model/adapter_config.json")
+        ]
+        files = {path.relative_to(self.folder).as_posix(): path for path in paths if path.exists()}
+        files |= {name: path for name, path in self.descriptions.items() if not LICENCE.fullmatch(name)}
+        of_base = {f"base model's {name}": digest for name, digest in self.base.identity.items()} if self.base else {}
+        return of_base | identity_of(files, self.access.cache_dir)
 
-    def fingerprint(self) -> str:
-        """What release 0.1 knew its input by, and run.json still has."""
-        names = list(self.projections)
-        samples = [self.read(f"{name}.weight")[:4] for name in (names[0], names[len(names) // 2], names[-1])]
-        sampled = b"".join(sample.double().contiguous().numpy().tobytes() for sample in samples)
-        return hashlib.sha256(sampled + json.dumps(self.record.get("codes_sha256")).encode()).hexdigest()[:16]
+    def changes_since(self, recorded: Identity) -> str:
+        self.check_files()
+        return changes(recorded, migration.identity_as_recorded(recorded, self.folder, self) or self.identity)
+
+
+def identity_of_start(folder: Path, cache_dir: str | None) -> Identity:
+    return identity_of({path.name: path for path in weight_files(folder)}, cache_dir)
 
 
 def open_model(
@@ -151,11 +185,11 @@ def open_model(
         record["dtype"] = base.record["dtype"]
         return ModelFolder(name, revision, folder, base.layout, plan, record, base)
     if (folder / MANIFEST).exists():
-        manifest = read_json(folder / MANIFEST)
+        manifest = read_manifest(folder)
         plan, record = plan_from_json(manifest["plan"]), manifest["record"]
         plan = plan if plan.packed else replace(plan, adapter=None)  # it is merged as it is read
     elif (folder / "nanoqat.json").exists():
-        record = read_json(folder / "nanoqat.json")
+        record = migration.read_record(folder / "nanoqat.json")
         plan = plan_from_json(read_json(folder / PLAN))
     elif (folder / "run.json").exists() and "unresolved" in read_json(folder / "run.json"):
         newest = [f", or give a checkpoint such as {path}" for path in list_checkpoints(folder).values()][-1:]
@@ -183,9 +217,6 @@ def _holds_an_adapter(name: str, revision: str | None, folder: Path, access: Acc
         hub.fetch_weights(name, folder, access)
     if not any(any(folder.glob(pattern)) for pattern in ("model*.safetensors*", "pytorch_model*")):
         return True
-    if access.reads_as_released:
-        warn(f"the adapter in {folder} is not applied, since the run began without it.")
-        return False
     raise UserError(
         f"{folder} holds whole weights and an adapter_config.json, and nothing says whether the adapter is merged. If "
         "it is, remove the adapter's files. If not, move them to a folder of their own, and give that."
@@ -208,7 +239,7 @@ def open_original(model: ModelFolder, moved_to: str | None) -> ModelFolder:
 
 
 def _adapter_base(folder: Path, access: Access) -> ModelFolder:
-    if any((folder.parent / marker).exists() for marker in ("nanoqat.json", MANIFEST)):
+    if any((folder.parent / marker).exists() for marker in ("nanoqat.json", "export.json", MANIFEST)):
         fix = f"Give {folder.parent} instead."
         raise UserError(f"{folder} needs the weights and scales that it was trained with. {fix}")
     settings = read_json(folder / "adapter_config.json")
@@ -218,53 +249,48 @@ def _adapter_base(folder: Path, access: Access) -> ModelFolder:
     if base.plan.packed:
         fix = f"Give {base.name} instead."
         raise UserError(f"{folder} applies to packed weights, which it cannot be merged into. {fix}")
-    return base
-
-
-def _check_frozen(checkpoint: ModelFolder, place: str, is_same: bool) -> None:
-    if not is_same:
-        problem = (
-            f"{checkpoint.folder} holds an adapter, and the weights in {place} are not those that it was trained on."
-        )
-        raise UserError(f"{problem} Put those back, or use the finished stage.")
+    return replace(base, plan=Plan(), record=base.record | {"weights": "."})  # what peft loaded of a stage
 
 
 def _checkpoint_weights(model: ModelFolder) -> Weights:
     if not model.is_known_whole:
         check_whole(model.folder)
-    manifest, files = read_json(model.folder / MANIFEST), StateFiles(model.folder)
-    saved, aliases, trained = files.names(), manifest["aliases"], set(manifest["trained"])
-    plan, dtype, base = plan_from_json(manifest["plan"]), model.config.dtype, None
-    # An adapter's checkpoint does not repeat the frozen weights: the run's calibrated start, or else its input.
-    frozen, where = None, manifest["frozen"] or {}
-    if "model" in where:
-        as_released = model.record["stages"][-1]["flags"].get("reads_as_released", True)
-        access = replace(model.access, reads_as_released=as_released)
-        source = open_model(where["model"], access, f"{model.folder}'s base model", where["revision"])
-        recorded = where.get("identity") or model.record["stages"][-1]["flags"]["input_fingerprint"]
-        _check_frozen(
-            model, source.name, recorded == (source.identity if "identity" in where else source.fingerprint())
-        )
-        base, frozen = source.weights, source.read
-    elif where and not (start := model.folder.parent / where["folder"]).is_dir():
-        raise UserError(f"{model.folder} holds an adapter, whose frozen weights belong in {start}. Copy that too.")
-    elif where:
-        frozen = TensorFiles(start).read
-        _check_frozen(model, str(start), where.get("identity") in (None, identity_of_weights(start)))
+    manifest, state = read_manifest(model.folder), read_state(model.folder)
+    saved, aliases, trained = state.names("model."), manifest["aliases"], set(manifest["trained"])
+    plan, dtype = plan_from_json(manifest["plan"]), model.config.dtype
+    frozen = manifest["frozen"] and _frozen_weights(model, manifest["frozen"])
 
     def read(name: str) -> Tensor:
         if name not in aliases and name.removesuffix(".weight") in aliases:  # bare experts that the run left alone
             return read(name.removesuffix(".weight")).mT
         if frozen and aliases[name] not in saved:
-            return as_planned(frozen, plan, model.sites)(aliases[name])
-        tensor = files.read(aliases[name])
+            return as_planned(frozen.read, plan, model.sites)(aliases[name])
+        tensor = state.read(f"model.{aliases[name]}")
         return tensor.to(dtype) if aliases[name] in trained else tensor
 
     read_settled, beside = settled(read, aliases, plan, dtype), TensorFiles(model.folder / STATE)
-    if base or beside.names:
-        return base._replace(read=read_settled) if base else Weights(read_settled, beside.shapes, beside.read)
-    # Release 0.1 kept a tower among the trained tensors.
-    towers = {n: t for n, t in model.skeleton.state_dict().items() if n in aliases and n not in model.layout.names}
-    pieces = {key: (n, piece.shape) for n, t in towers.items() for key, piece in model.layout.to_disk(n, t).items()}
-    shapes = {key: tuple(shape) for key, (_, shape) in pieces.items()}
-    return Weights(read_settled, shapes, lambda key: model.layout.to_disk(pieces[key][0], read(pieces[key][0]))[key])
+    if frozen and "model" in manifest["frozen"]:
+        return frozen._replace(read=read_settled)
+    shapes, read_beside = migration.towers_among_the_trained(manifest, model.layout, read) or (
+        beside.shapes,
+        beside.read,
+    )
+    return Weights(read_settled, shapes, read_beside)
+
+
+def _frozen_weights(checkpoint: ModelFolder, where: dict[str, Any]) -> Weights:
+    """Open what an adapter's checkpoint does not repeat: the run's calibrated start, or else its input."""
+    recorded = where["identity"]
+    if "model" in where:
+        base = open_model(where["model"], checkpoint.access, f"{checkpoint.folder}'s base model", where["revision"])
+        place, weights, changed = base.folder, base.weights, base.changes_since(recorded)
+    elif not (place := checkpoint.folder.parent / where["folder"]).is_dir():
+        raise UserError(f"{checkpoint.folder} holds an adapter, whose frozen weights belong in {place}. Copy that too.")
+    else:
+        read = TensorFiles(place).read
+        found = migration.identity_as_recorded(recorded, place) or identity_of_start(place, checkpoint.access.cache_dir)
+        weights, changed = Weights(read, {}, read), changes(recorded, found)
+    if changed:
+        problem = f"{checkpoint.folder} holds an adapter, and the files in {place} are not those that it was trained on"
+        raise UserError(f"{problem} ({changed}). Put those back, or use the finished stage.")
+    return weights

@@ -3,7 +3,6 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -71,7 +70,7 @@ class UnpackedFiles(TensorFiles):
 
     def _unpacked_shapes(self) -> dict[str, Shape]:
         keys = {name: parts["shape"] for name, parts in self.parts.items() if "shape" in parts}
-        shapes = {n: tuple(shape.tolist()) for n, shape in zip(keys, self.stored.read_each(keys.values()), strict=True)}
+        shapes = {name: tuple(self.stored.read(key).tolist()) for name, key in keys.items()}
         for name, parts in self.parts.items():
             if "blocks" in parts:
                 experts, rows, groups, width = self.stored.shapes[parts["blocks"]]
@@ -81,16 +80,14 @@ class UnpackedFiles(TensorFiles):
                 shapes[name] = (*rows_and_more, 2 * width)
         return shapes
 
-    def read_each(self, names: Iterable[str]) -> Iterator[Tensor]:
-        for name in names:
-            if name in self.parts:
-                yield self._unpacked(name)
-            else:
-                yield self.stored.read(name) if self.part == "weight" else torch.full(self.shapes[name], math.nan)
+    def read(self, name: str) -> Tensor:
+        if name in self.parts:
+            return self._unpacked(name)
+        return self.stored.read(name) if self.part == "weight" else torch.full(self.shapes[name], math.nan)
 
     def _unpacked(self, name: str) -> Tensor:
         keys = self.parts[name] | ({"codes": name} if name in self.stored.names else {})
-        parts = dict(zip(keys, self.stored.read_each(keys.values()), strict=True))
+        parts = {part: self.stored.read(key) for part, key in keys.items()}
         scale, zero_point = parts["scale"], parts.get("zero_point", torch.zeros(()))
         stored = parts["blocks"].flatten(-2) if "blocks" in parts else parts.get("packed", parts.get("codes"))
         assert stored is not None

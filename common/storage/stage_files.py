@@ -1,11 +1,9 @@
 """The plan and the tensors of a stage: how they are stored, and how they change on the way from and to training."""
 
 import hashlib
-import json
 import math
 import zlib
 from collections.abc import Container, Iterable
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -34,10 +32,12 @@ def plan_from_json(saved: dict[str, Any]) -> Plan:
     return Plan(**values)
 
 
-def plan_fingerprint(plan: Plan) -> str:
-    """A resume compares it. So the names and order of a plan's fields, and its English reasons, are a stored format."""
-    fields = {key: value for key, value in asdict(plan).items() if key != "tied" or value}
-    return hashlib.sha256(json.dumps(fields).encode()).hexdigest()[:16]
+def weights_folder(plan: Plan) -> str:
+    """Name where a stage keeps the weights that training goes on from.
+
+    Loaders read a folder's top level, so weights lie there only if they are the model that the stage evaluated.
+    """
+    return "weights" if plan.is_quantized else "."
 
 
 @torch.no_grad()
@@ -47,21 +47,33 @@ def write_stage_tensors(
     """The first rank writes, and gathers one module at a time. It gets the codes' hash and each layer's figures."""
     plan, sites, dtype = model.plan, layout.sites, layout.config.dtype
     read, size = settled(model.read, model.aliases, plan, dtype), sum(t.numel() for t in model.tensors.values())
-    writers = {name: TensorWriter(folder / name, size * dtype.itemsize) for name in ("", "quantization", "masks")}
+    # Each copy of the model, by its folder, and whether that one has the fake-quantized weights.
+    copies = ({".": True} if plan.is_plain_model else {}) | {weights_folder(plan): False}
+    writers = {name: TensorWriter(folder / name, size * dtype.itemsize) for name in (*copies, "quantization", "masks")}
     layers: dict[str, dict[str, Any]] = {}
 
     def write(module: str, tensors: dict[str, Tensor]) -> None:
+        site, values = sites.get(module), None
+        if site and f"{module}.weight" in tensors:
+            layers[module], values = _describe_layer(module, tensors, site, plan.weights.get(module))
         for name, tensor in tensors.items():
             key = name.rpartition(".")[2]
             if key in SUBFOLDERS and (plan.changes(module) or module in plan.kv):
                 writers[SUBFOLDERS[key]].add(name, tensor.bool() if key == "mask" else tensor)
                 continue
-            if key == "weight" and (site := sites.get(module)):
-                name, tensor = site.parameter, tensor.mT if site.transposed else tensor
-            for disk_name, piece in layout.to_disk(name, tensor).items():
-                writers[""].add(disk_name, piece)
-        if module in sites and f"{module}.weight" in tensors:
-            layers[module] = _describe_layer(module, tensors, sites[module], plan.weights.get(module))
+            for copy, is_rounded in copies.items():
+                stored_name, stored = name, tensor
+                if site and key == "weight":
+                    stored = values.to(dtype) if is_rounded and values is not None else tensor
+                    stored_name, stored = site.parameter, stored.mT if site.transposed else stored
+                writers[copy].add_all(layout.to_disk(stored_name, stored).items())
+
+    def finish() -> None:
+        for name, tensor in unchanged:
+            for copy in copies:
+                writers[copy].add(name, tensor)
+        for writer in writers.values():
+            writer.close()
 
     by_module: dict[str, list[str]] = {}
     for name in model.tensors:
@@ -71,26 +83,24 @@ def write_stage_tensors(
     for module, names in by_module.items():
         tensors = {name: read(name).to(dtype) if model.tensors[name].requires_grad else read(name) for name in names}
         on_main(partial(write, module, tensors))
-    on_main(lambda: writers[""].add_all(unchanged))
-    for writer in writers.values():
-        on_main(writer.close)
+    on_main(finish)
     return combined_digest({name: each.pop("digest") for name, each in layers.items() if each["format"]}), layers
 
 
-def _describe_layer(layer: str, tensors: dict[str, Tensor], site: Site, spec: Spec | None) -> dict[str, Any]:
-    """Its entry in layers.json, and under "digest" the hash of its codes."""
-    mask, weight = tensors.get(f"{layer}.mask"), tensors[f"{layer}.weight"]
+def _describe_layer(
+    layer: str, tensors: dict[str, Tensor], site: Site, spec: Spec | None
+) -> tuple[dict, Tensor | None]:
+    """Return its entry in layers.json, with the hash of its codes under "digest", and its fake-quantized weight."""
+    mask, weight, values = tensors.get(f"{layer}.mask"), tensors[f"{layer}.weight"], None
     figures: dict[str, Any] = {"parameters": math.prod(site.shape), "format": spec and str(spec)}
     figures["pruned"] = 0 if mask is None else int((mask == 0).sum())
     if spec:
         codes, scale, zero_point = read_codes(tensors.__getitem__, layer, spec, site)
         figures["digest"] = layer_digest(codes, scale, zero_point if spec.grid.has_offset else None)
         if weight.is_floating_point():
-            error = (dequantize(codes, spec, scale, zero_point) - weight).norm() / weight.float().norm().clamp(
-                min=1e-30
-            )
-            figures["rounding_error"] = float(error)
-    return figures
+            values = dequantize(codes, spec, scale, zero_point)
+            figures["rounding_error"] = float((values - weight).norm() / weight.float().norm().clamp(min=1e-30))
+    return figures, values
 
 
 def settled(read: Reader, names: Container[str], plan: Plan, dtype: torch.dtype) -> Reader:

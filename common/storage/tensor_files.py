@@ -4,10 +4,11 @@ import errno
 import json
 import math
 import os
+import pickle
 import re
-from collections.abc import Iterable, Iterator
-from functools import partial
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -15,11 +16,10 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ..quant.formats import Shape
-from ..system.errors import UserError
+from ..system.errors import UserError, first_line
 from ..system.files import sync
 
 INDEX, _WEIGHTS_PER_OPENING = "model.safetensors.index.json", 16 << 20
-_load_pickled = partial(torch.load, map_location="cpu", mmap=True, weights_only=True)
 
 
 class TensorFiles:
@@ -28,37 +28,48 @@ class TensorFiles:
     def __init__(self, folder: Path | str) -> None:
         self.folder, self.metadata = Path(folder), list[dict[str, str]]()
         self._files: dict[str, Path] = {}
+        self._open: dict[Path, Any] = {}
+        self._weights_read = 0  # from the files that are open
         self.shapes: dict[str, Shape] = {}
         self.in_fp8: list[str] = []
         for path in weight_files(self.folder):
-            try:
-                if path.suffix == ".bin":
-                    shapes = {name: tuple(tensor.shape) for name, tensor in _load_pickled(path).items()}
-                else:
-                    with safe_open(path, "pt") as file:
-                        shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.offset_keys()}
-                        self.in_fp8 += [name for name in shapes if file.get_slice(name).get_dtype().startswith("F8")]
-                        self.metadata.append(file.metadata())
-            except (SafetensorError, OSError, RuntimeError, EOFError) as error:
-                raise UserError(f"{path} is missing, torn or damaged ({error}). Copy or download it again.") from None
+            file = _map(path)
+            if isinstance(file, dict):
+                shapes = {name: tuple(tensor.shape) for name, tensor in file.items()}
+            else:
+                shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.offset_keys()}
+                self.in_fp8 += [name for name in shapes if file.get_slice(name).get_dtype().startswith("F8")]
+                self.metadata.append(file.metadata())
             self.shapes |= shapes
             self._files |= dict.fromkeys(shapes, path)
         self.names = self.shapes.keys()
 
     def read(self, name: str) -> Tensor:
-        return next(self.read_each([name]))
+        if not (path := self._files.get(name)):
+            raise UserError(f"{self.folder} has no tensor {name}. Copy the folder again, whole.")
+        file = self._open[path] = self._open.get(path) or _map(path)
+        self._weights_read += math.prod(self.shapes[name])
+        # Opening a file parses its whole header, but an open one keeps every page that was read.
+        if self._weights_read > _WEIGHTS_PER_OPENING:
+            self._open, self._weights_read = {}, 0
+        return file[name] if isinstance(file, dict) else file.get_tensor(name)
 
-    def read_each(self, names: Iterable[str]) -> Iterator[Tensor]:
-        """Opening a file parses its whole header, but an open one keeps every page that was read. Hence a limit."""
-        opened, size = None, 0
-        for name in names:
-            if not (path := self._files.get(name)):
-                raise UserError(f"{self.folder} has no tensor {name}. Copy the folder again, whole.")
-            if path != opened or size > _WEIGHTS_PER_OPENING:
-                read = _load_pickled(path).__getitem__ if path.suffix == ".bin" else safe_open(path, "pt").get_tensor
-                opened, size = path, 0
-            size += math.prod(self.shapes[name])
-            yield read(name)
+
+def _map(path: Path) -> Any:
+    try:
+        if path.suffix == ".bin":
+            return torch.load(path, map_location="cpu", mmap=True, weights_only=True)
+        return safe_open(path, "pt")
+    except (SafetensorError, OSError, RuntimeError, EOFError, MemoryError, pickle.UnpicklingError) as error:
+        problem, fix = "is missing, torn or damaged", "Copy or download it again."
+        if isinstance(error, pickle.UnpicklingError):
+            problem, fix = "is damaged, or holds code", "Use a copy of the model in safetensors."
+        elif isinstance(error, MemoryError) or re.search(r"unable to mmap|os error (12|19)\)", str(error)):
+            problem = "cannot be mapped into memory"
+            fix = "Raise the limit on virtual memory (ulimit -v), or copy it to a file system that can map files."
+        elif os.path.exists(path) and not os.access(path, os.R_OK):
+            problem, fix = "may not be read", "Check its permissions."
+        raise UserError(f"{path} {problem} ({first_line(error):.200}). {fix}") from None
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -30,19 +30,20 @@ class Weights(NamedTuple):
         return ((name, self.read_unchanged(name)) for name in self.unchanged)
 
 
-def weights_in(files: TensorFiles, layout: Layout, plan: Plan) -> Weights:
+def weights_in(files: TensorFiles, folder: Path, layout: Layout, plan: Plan) -> Weights:
+    """`folder` has the scales, masks and adapter that `plan` asks for."""
     if not files.names:
         raise UserError(f"{files.folder} has no weights (*.safetensors). Copy or download the model again, whole.")
     if files.in_fp8:
         fix = "Restore the quantization_config in its config.json, or start from the unquantized model."
         raise UserError(f"{files.in_fp8[0]} in {files.folder} is FP8, and no scales are known for it. {fix}")
-    if not layout.access.reads_as_released and layout.untie_if_stored_apart(files):
+    if layout.untie_if_stored_apart(files):
         say(f"{files.folder} has a head of its own, though its config says tied. The head is kept, and untied.")
     coded = [site for name, site in layout.sites.items() if name in plan.weights or (plan.tied and site.kind == "head")]
     read_plain, others = layout.reader(files, {site.parameter for site in coded if plan.packed})
-    extras: dict[str, Reader] = {name: TensorFiles(files.folder / name).read for name in ("quantization", "masks")}
+    extras: dict[str, Reader] = {name: TensorFiles(folder / name).read for name in ("quantization", "masks")}
     if plan.adapter:
-        extras["adapter_model"] = read_adapter(files.folder / "adapter_model", layout.sites)[1]
+        extras["adapter_model"] = read_adapter(folder / "adapter_model", layout.sites)[1]
     dtypes = {name: layout.config.dtype for name, _ in layout.skeleton.named_parameters(remove_duplicate=False)}
     dtypes |= dict.fromkeys(float32_parameters(layout.skeleton), torch.float32)
     dtypes |= {

@@ -9,6 +9,8 @@ import inspect
 import os
 import resource
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from itertools import pairwise
 from pathlib import Path
@@ -59,6 +61,21 @@ def take_device() -> str:
 def check_enough_devices() -> None:
     if _accelerator() and (have := torch.accelerator.device_count()) < (ranks := int(os.getenv("LOCAL_WORLD_SIZE", 1))):
         raise UserError(f"--nproc_per_node {ranks} is more than the {have} GPUs here. Lower it.")
+
+
+@contextmanager
+def deterministic() -> Iterator[None]:
+    """Use only kernels that repeat bit for bit."""
+    was_on, only_warned = (
+        torch.are_deterministic_algorithms_enabled(),
+        torch.is_deterministic_algorithms_warn_only_enabled(),
+    )
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS reads it once, so it stays
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(was_on, warn_only=only_warned)
 
 
 def upload(values: Any) -> Tensor:

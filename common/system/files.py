@@ -3,8 +3,7 @@
 import json
 import math
 import os
-import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,20 +13,9 @@ import filelock
 from .errors import UserError
 from .ranks import joined, on_main, warn
 
-FORMAT_VERSION = 1
-_LOCK = ".lock"
+FORMAT_VERSION = 2
+LOCK = ".lock"
 _held: dict[Path, filelock.BaseFileLock] = {}
-
-
-def remove(path: Path) -> None:
-    """A folder is renamed before it is emptied, so that a kill cannot leave half of one under its real name."""
-    if path.is_dir() and not path.is_symlink():
-        doomed = path.with_name(".removed.partial")
-        if path != doomed:
-            shutil.rmtree(doomed, ignore_errors=True)
-        shutil.rmtree(path.replace(doomed))
-    else:
-        path.unlink(missing_ok=True)
 
 
 def sync(path: Path) -> Path:
@@ -46,7 +34,11 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_json(path: Path, value: Any) -> None:
-    write_text(path, json.dumps(strict_json(value), indent=2, default=str) + "\n")
+    write_text(path, json_text(value))
+
+
+def json_text(value: Any) -> str:
+    return json.dumps(strict_json(value), indent=2, default=str) + "\n"
 
 
 def strict_json(value: Any) -> Any:
@@ -66,23 +58,6 @@ def read_json(path: Path) -> Any:
     return value
 
 
-def check_output_dir(output_dir: str, inputs: Iterable[str | None], overwrite: bool) -> None:
-    """Refuse a folder that is an input, cannot be written, or holds something that no run of ours wrote."""
-    folder = Path(output_dir).resolve()
-    for name in inputs:
-        if name and Path(name).exists() and Path(name).resolve().is_relative_to(folder):
-            problem = f"--output_dir {output_dir} is or holds the input {name}, and no stage changes its input."
-            raise UserError(f"{problem} Choose another --output_dir.")
-    nearest = existing_parent(folder)
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK) or not os.statvfs(nearest).f_blocks:
-        why = "is not writable" if nearest.is_dir() else "is a file"
-        raise UserError(f"--output_dir {output_dir} cannot be written: {nearest} {why}. Choose another.")
-    others = sorted(path.name for path in folder.glob("*") if path.name != _LOCK and path.suffix != ".partial")
-    if others and "run.json" not in others and not overwrite:
-        fix = "Choose another, or pass --overwrite_output_dir."
-        raise UserError(f"--output_dir {output_dir} already holds something else ({', '.join(others[:3])}). {fix}")
-
-
 def cache_folder(cache_dir: str | None) -> Path:
     home = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
     return Path(cache_dir or home).expanduser() / "nanoqat"
@@ -97,7 +72,7 @@ def lock(folder: Path) -> None:
     if folder.resolve() in _held:
         return
     folder.mkdir(parents=True, exist_ok=True)
-    held = filelock.FileLock(folder.resolve() / _LOCK, thread_local=False, fallback_to_soft=False)
+    held = filelock.FileLock(folder.resolve() / LOCK, thread_local=False, fallback_to_soft=False)
     try:
         held.acquire(timeout=3)  # a job that was just killed takes a moment to let go
     except filelock.Timeout:
@@ -110,7 +85,7 @@ def lock(folder: Path) -> None:
 
 def unlock(folder: Path) -> None:
     if held := _held.pop(folder.resolve(), None):
-        (folder / _LOCK).unlink(missing_ok=True)
+        (folder / LOCK).unlink(missing_ok=True)
         held.release()
 
 

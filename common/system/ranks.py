@@ -13,7 +13,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from functools import cache
 from pathlib import Path
@@ -183,6 +183,14 @@ def on_main(work: Callable[[], T]) -> T:
     """Do `work` on the first rank while the others wait. All get its result or its error."""
     results: list[Any] = gather(together(work if is_main() else lambda: None))
     return results[0]
+
+
+@contextmanager
+def entered_on_main(context: AbstractContextManager[T]) -> Iterator[T]:
+    """Enter and leave `context` on the first rank alone. All ranks get its value, or its error."""
+    with ExitStack() as stack:
+        yield on_main(lambda: stack.enter_context(context))
+        on_main(stack.close)
 
 
 def stop_requested() -> bool:

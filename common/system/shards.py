@@ -10,8 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -21,7 +20,6 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_all, tree_map_only
 
-from .checkpoint_files import StateFiles, read_unsharded
 from .device import device
 from .ranks import is_main, rank, stop_alone_if_requested, world_size
 
@@ -46,7 +44,7 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor  # type: ignore[attr-defined]
 
 
-def my_rows(whole: Tensor, sharded: Any) -> Tensor:
+def my_rows(whole: Any, sharded: Any) -> Any:
     mesh = sharded.device_mesh
     size = -(-len(whole) // mesh.size(mesh.ndim - 1))
     return whole[size * mesh.get_local_rank("shard") :][:size]
@@ -84,6 +82,44 @@ def fill(tensors: dict[str, Tensor], read: Callable[[str], Tensor]) -> None:
         for name, tensor in tensors.items():
             stop_alone_if_requested()
             local(tensor).copy_(my_rows(read(name), tensor) if isinstance(tensor, DTensor) else read(name))
+
+
+def shards_to_save(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Return this rank's part of these. The ranks that hold the first copy of a tensor save it between them."""
+    ranks = {name: shard_group(t).size() if isinstance(t, DTensor) else 1 for name, t in tensors.items()}
+    return {name: local(tensor).detach() for name, tensor in tensors.items() if rank() < ranks[name]}
+
+
+class Piece(NamedTuple):
+    """The rows of a tensor that one rank saved."""
+
+    shape: tuple[int, ...]
+    read: Callable[[], Tensor]
+
+
+class SavedState(NamedTuple):
+    pieces: dict[str, list[Piece]]  # of `model.<name>` and `optimizer.<name>.<key>`, in the order of their rows
+    unsharded: dict[str, Any]  # the rest of what `optimizer_state` gave, from all ranks
+
+    def names(self, prefix: str) -> set[str]:
+        return {name.removeprefix(prefix) for name in self.pieces if name.startswith(prefix)}
+
+    def read(self, name: str) -> Tensor:
+        parts = [piece.read() for piece in self.pieces[name]]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    @torch.no_grad()
+    def fill(self, name: str, tensor: Tensor) -> None:
+        """Copy this rank's rows into `tensor`. Another number of ranks may have saved them."""
+        if not isinstance(tensor, DTensor):
+            tensor.copy_(self.read(name))
+            return
+        mine, start = my_rows(range(len(tensor)), tensor), 0
+        for piece in self.pieces[name]:
+            first, end = max(mine.start, start), min(mine.stop, start + piece.shape[0])
+            if first < end:
+                local(tensor)[first - mine.start : end - mine.start] = piece.read()[first - start : end - start]
+            start += piece.shape[0]
 
 
 def parameters_of(optimizer: Optimizer) -> list[Any]:
@@ -165,19 +201,15 @@ def _settings_of(group: dict[str, Any]) -> dict[str, Any]:
     return {key: item for key, item in group.items() if key != "params" and plain(item)}
 
 
-def restore_optimizers(optimizers: Optimizers, names: dict[Tensor, str], folder: Path, updates: int) -> None:
+def restore_optimizers(optimizers: Optimizers, names: dict[Tensor, str], saved: SavedState) -> None:
     """Torch's own `load_state_dict` would cast every tensor to its parameter's dtype."""
-    files, rest = StateFiles(folder), {name: state for part in read_unsharded(folder) for name, state in part.items()}
-    sharded_keys = defaultdict(list)
-    for name, _, key in (entry.rpartition(".") for entry in sorted(files.names("optimizer."))):
+    rest, sharded_keys = saved.unsharded, defaultdict(list)
+    for name, _, key in (entry.rpartition(".") for entry in sorted(saved.names("optimizer."))):
         sharded_keys[name].append(key)
-    if not rest:  # release 0.1 kept AdamW's moments, and the count of updates
-        rest = {name: {"step": torch.tensor(float(updates))} for name in sharded_keys}
     groups = [group for optimizer in optimizers for group in optimizer.param_groups]
-    for group, saved in zip(groups, rest.get(_GROUPS, []), strict=False):
-        group.update(copy.deepcopy(saved))
+    for group, settings in zip(groups, rest.get(_GROUPS, []), strict=False):
+        group.update(copy.deepcopy(settings))
 
-    shards: dict[str, Tensor] = {}
     for optimizer in optimizers:
         owners = _owners(optimizer)
         for group in optimizer.param_groups:
@@ -187,8 +219,8 @@ def restore_optimizers(optimizers: Optimizers, names: dict[Tensor, str], folder:
                     name, place = names[parameter], partial(_placed, parameter, group)
                     sharded = {key: torch.empty_like(parameter) for key in sharded_keys[name]}
                     optimizer.state[parameter] = tree_map_only(Tensor, place, rest[name]) | sharded
-                    shards |= {f"optimizer.{name}.{key}": tensor for key, tensor in sharded.items()}
-    files.fill(shards)
+                    for key, tensor in sharded.items():
+                        saved.fill(f"optimizer.{name}.{key}", tensor)
 
 
 def _placed(parameter: Tensor, group: dict[str, Any], tensor: Tensor) -> Tensor:

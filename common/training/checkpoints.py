@@ -1,18 +1,13 @@
-"""Save and load all that an exact resume needs. Each rank writes and reads only its own shards."""
+"""All that an exact resume needs, as plain values: where the run is, its tensors, and its optimizers' state."""
 
-import math
 from collections.abc import Callable, Container
-from dataclasses import asdict, dataclass, field
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from ..model.language_model import LanguageModel
-from ..system.checkpoint_files import MANIFEST, StateFiles, list_checkpoints, new_checkpoint
-from ..system.errors import UserError
-from ..system.files import read_json
-from ..system.ownership import remove_checkpoint
-from ..system.ranks import on_main, say
-from ..system.shards import Optimizers, optimizer_state, restore_optimizers
+from ..system.shards import Optimizers, SavedState, optimizer_state, restore_optimizers, shards_to_save
 
 
 @dataclass
@@ -28,57 +23,27 @@ class Progress:
     evaluated_step: int = -1
     best_step: int | None = None
     evaluations: dict[str, dict[str, float]] = field(default_factory=dict)  # "original", "start", "latest", "best"
+    criterion: str = "objective"  # the evaluation's figure that training is to lower
 
 
-@dataclass(frozen=True)
-class Checkpoints:
-    folder: Path
-    limit: int = 0  # how many to keep; 0 keeps all
-    resume_from: Path | None = None
-    leave_out: Container[str] = ()  # tensors that never change, and are stored elsewhere
-    describe: Callable[[Path], dict[str, Any]] = lambda _folder: {}  # may add files, and gives more for the manifest
+class Checkpoints(NamedTuple):
+    """The loop says when to call these. Its caller knows where the files go."""
+
+    save: Callable[[], None]
+    resume: Callable[[], None] | None = None
 
 
-def save_checkpoint(where: Checkpoints, model: LanguageModel, optimizers: Optimizers, progress: Progress) -> None:
-    kept = {name: tensor for name, tensor in model.tensors.items() if name not in where.leave_out}
-    shards, rest = optimizer_state(optimizers, {tensor: name for name, tensor in model.tensors.items()})
-    shards |= {f"model.{name}": tensor.detach() for name, tensor in kept.items()}
-    final = where.folder / f"checkpoint-{progress.step}"
-    with new_checkpoint(final, shards, rest) as (draft, manifest):
-        manifest |= where.describe(draft) | {"progress": asdict(progress), "optimizers": _kinds(optimizers)}
-        manifest |= {"aliases": model.aliases, "trained": [name for name in kept if kept[name].requires_grad]}
-
-    def remove_old() -> None:
-        """The best counts towards the limit, and the newest stays whatever the limit."""
-        steps = [step for step in list_checkpoints(where.folder) if step <= progress.step]
-        spare = [f"checkpoint-{step}" for step in steps if step not in (progress.step, progress.best_step)]
-        for name in spare[: max(len(steps) - where.limit, 0) if where.limit else 0]:
-            remove_checkpoint(where.folder / name)
-
-    on_main(remove_old)
-    say(f"Saved {final}.")
+def state_to_save(
+    model: LanguageModel, optimizers: Optimizers, leave_out: Container[str]
+) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """Return this rank's shards by name, and what else it keeps for the optimizers."""
+    tensors, unsharded = optimizer_state(optimizers, {tensor: name for name, tensor in model.tensors.items()})
+    tensors |= {f"model.{name}": tensor for name, tensor in model.tensors.items() if name not in leave_out}
+    return shards_to_save(tensors), unsharded
 
 
-def read_progress(folder: Path) -> Progress:
-    progress = Progress(**read_json(folder / MANIFEST)["progress"])
-    for figures in progress.evaluations.values():
-        figures |= {name: math.inf for name, value in figures.items() if value is None}  # JSON has only null for it
-    return progress
-
-
-def load_checkpoint(folder: Path, model: LanguageModel, optimizers: Optimizers = ()) -> None:
-    """Frozen tensors are loaded too, since calibrating again may have given other scales."""
-    files = StateFiles(folder)
-    files.fill({f"model.{name}": model.tensors[name].detach() for name in sorted(files.names() & model.tensors.keys())})
-    if optimizers:
-        manifest, now = read_json(folder / MANIFEST), _kinds(optimizers)
-        then = manifest.get("optimizers", ["AdamW"])  # release 0.1 had no other, and kept none of its groups' settings
-        if then not in (now, [type(optimizer).__name__ for optimizer in optimizers]):
-            problem = f"{folder} was trained by {' and '.join(then)}, and this run has {' and '.join(now)}."
-            raise UserError(f"{problem} Use those, or give the checkpoint to a new run as its model.")
-        names = {tensor: name for name, tensor in model.tensors.items()}
-        restore_optimizers(optimizers, names, folder, manifest["progress"]["updates"])
-
-
-def _kinds(optimizers: Optimizers) -> list[str]:
-    return [f"{type(one).__name__} on groups of {[len(g['params']) for g in one.param_groups]}" for one in optimizers]
+def restore(saved: SavedState, model: LanguageModel, optimizers: Optimizers = ()) -> None:
+    """Load a saved state. Frozen tensors are loaded too, since calibrating again may have given other scales."""
+    for name in sorted(saved.names("model.") & model.tensors.keys()):
+        saved.fill(f"model.{name}", model.tensors[name])
+    restore_optimizers(optimizers, {tensor: name for name, tensor in model.tensors.items()}, saved)

@@ -1,7 +1,8 @@
 """Loss, perplexity and distance from the original, over all predicted tokens and over each data set's."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +14,9 @@ from ..model.losses import for_each_label, forward_kl
 from ..system.ranks import gather, progress_bar, stop_if_requested, sum_over_ranks
 
 Figures = dict[str, float]
+# Returns this batch's share of the step's "loss", and of any other terms to log. Shares are summed over batches and
+# ranks, so divide by batch.step_tokens or batch.step_labels, and not by the batch's own size.
+Loss = Callable[[Batch], dict[str, Tensor]]
 
 
 def perplexity(loss: float) -> float:
@@ -46,6 +50,21 @@ def evaluate(
         its_own, its_original = _figures(f"{source}/", measured[source])
         figures, of_original = figures | its_own, of_original | its_original
     return figures, of_original
+
+
+@torch.no_grad()
+def evaluate_loss(model: LanguageModel, loss: Loss, batches: Sequence[Batch]) -> float:
+    """Return a script's own loss on the evaluation data, as if all ranks' batches were one step."""
+    tokens, labels = sum_over_ranks(sum(len(b.tokens) for b in batches), sum(len(b.labelled) for b in batches))
+    total = 0.0
+    model.eval()
+    try:
+        for batch in batches:
+            stop_if_requested()
+            total += float(loss(replace(batch, step_tokens=int(tokens), step_labels=int(labels)))["loss"])
+    finally:
+        model.release()
+    return sum_over_ranks(total)[0]
 
 
 def _measure(logits: Tensor, original: Tensor, targets: Tensor) -> Tensor:

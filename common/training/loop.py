@@ -10,9 +10,9 @@ from ..model.batch import Row
 from ..model.language_model import LanguageModel
 from ..system.compiling import agree_on_compiling
 from ..system.errors import Interrupted, UserError
-from ..system.ranks import on_main, progress_bar, say, stop_requested, sum_over_ranks, warn
+from ..system.ranks import on_main, progress_bar, stop_requested, sum_over_ranks, warn
 from ..system.shards import Optimizers, stepping_whole_tensors
-from .checkpoints import Checkpoints, Progress, load_checkpoint, save_checkpoint
+from .checkpoints import Checkpoints, Progress
 from .evaluation import perplexity
 from .pruning import MaskSchedule, update_masks
 from .step import Step, Stepping, step_maker
@@ -23,7 +23,6 @@ _BAD_STEPS_IN_A_ROW = 5
 @dataclass(frozen=True)
 class Training(Stepping):
     masks: MaskSchedule = MaskSchedule()
-    criterion: str = "loss"  # the evaluation's figure that training is to lower
     keeps_best: bool = False
     log_every: int = 1  # of the intervals, 0 is never
     evaluate_every: int = 0
@@ -43,9 +42,8 @@ def training_steps(
 ) -> Generator[Step, None, None]:
     """Goes on from `progress`, and updates it. `data` gives the position after a step, and each batch's rows."""
     new_step = step_maker(model, optimizers, how)  # before a checkpoint replaces the peak rates
-    if checkpoints and checkpoints.resume_from:
-        load_checkpoint(checkpoints.resume_from, model, optimizers)
-        say(f"Resuming from {checkpoints.resume_from}, at step {progress.step} of {how.steps}.")
+    if checkpoints and checkpoints.resume:
+        checkpoints.resume()
     elif how.steps:
         update_masks(model, how.masks, 0)
     first_step, saved_step, saved_at = progress.step, progress.step, time.monotonic()
@@ -72,7 +70,7 @@ def training_steps(
             # While steps are failing, the good checkpoints are not rotated away.
             is_routine = (overdue or every(how.save_every)) and not progress.bad_steps
             if checkpoints and (is_best or (progress.step > saved_step and (stopping or is_routine))):
-                save_checkpoint(checkpoints, model, optimizers, progress)
+                checkpoints.save()
                 saved_step, saved_at = progress.step, time.monotonic()
             if stopping:
                 raise Interrupted
@@ -116,6 +114,6 @@ def _note_evaluation(figures: dict, original: dict, how: Training, progress: Pro
     on_main(partial(log, progress.step, {f"eval_{name}": value for name, value in figures.items()}))
     known, progress.evaluated_step = progress.evaluations, progress.step
     known |= {"original": original, "start": known.get("start", figures), "latest": figures}
-    is_candidate = how.keeps_best and progress.step >= how.masks.prune_until
-    if is_candidate and ("best" not in known or figures[how.criterion] < known["best"][how.criterion]):
+    is_candidate = how.keeps_best and how.steps and progress.step >= how.masks.prune_until
+    if is_candidate and ("best" not in known or figures[progress.criterion] < known["best"][progress.criterion]):
         known["best"], progress.best_step = figures, progress.step

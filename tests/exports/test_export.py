@@ -54,9 +54,9 @@ def test_an_export_keeps_all_that_is_not_a_weight_and_says_how_to_serve_it(stage
 
     card = (folder / "README.md").read_text()
     assert yaml.safe_load(card.split("\n---")[0])["license"] == "apache-2.0"
-    assert r"# a \*model\* \<b\>, compressed-tensors" in card
+    assert "# llama, compressed-tensors" in card
     assert "weights INT4 in groups of 64, inputs INT8 per token" in card
-    assert "rows.jsonl" in card
+    assert "rows.jsonl" not in card
     assert f"| final | {final_loss(stage):.4f} |" in card
 
 
@@ -84,7 +84,13 @@ def test_only_the_same_export_is_replaced_unasked(stage, tmp_path):
     assert "already holds the compressed-tensors export" in export(stage, tmp_path, "--format", "gguf", ok=False).stderr
     assert contents(tmp_path) == first
     export(stage, tmp_path, "--format", "gguf", "--overwrite_output_dir")
-    assert {path.name for path in tmp_path.iterdir()} == {"notes.txt", "model.gguf", "README.md", "export.json"}
+    assert {path.name for path in tmp_path.iterdir()} == {
+        "notes.txt",
+        "model.gguf",
+        "README.md",
+        "export.json",
+        "nanoqat-files.json",
+    }
 
 
 def test_a_stage_is_never_taken_for_an_output_folder(stage, tmp_path):
@@ -109,7 +115,7 @@ def test_a_killed_export_does_not_look_finished_and_can_be_repeated(format, stag
     whole = contents(tmp_path / "undisturbed")
     job = Job("export.py", "--model_name_or_path", stage, "--output_dir", out, "--format", format)
     entry_point = "model.gguf" if format == "gguf" else "config.json"
-    job.wait_until(lambda: (out / ".export.partial" / entry_point).exists() or (out / entry_point).exists())
+    job.wait_until(lambda: (out / ".nanoqat-draft" / entry_point).exists() or (out / entry_point).exists())
     job.kill()
     # On a busy machine the kill can come too late.
     assert not (out / entry_point).exists() or contents(out).items() >= whole.items()
@@ -122,9 +128,9 @@ def test_changed_weights_are_noticed_and_the_earlier_export_stays(format, stage,
     copy = shutil.copytree(stage, tmp_path / "stage")
     export(copy, tmp_path / "out", "--format", format)
     earlier = contents(tmp_path / "out")
-    weights = {name: tensor.clone() for name, tensor in load_file(copy / "model.safetensors").items()}
+    weights = {name: tensor.clone() for name, tensor in load_file(copy / "weights/model.safetensors").items()}
     weights["model.layers.1.mlp.up_proj.weight"][0] *= -1
-    save_file(weights, copy / "model.safetensors")
+    save_file(weights, copy / "weights/model.safetensors")
     assert "not those that the stage recorded" in export(copy, tmp_path / "out", "--format", format, ok=False).stderr
     assert contents(tmp_path / "out") == earlier
 
@@ -174,7 +180,10 @@ def test_qlora_exports_as_a_packed_base_with_its_adapter_or_merged(llama, tmp_pa
     assert merged.dtype == torch.bfloat16
     assert loss == pytest.approx(final_loss(stage), rel=1e-3)
     for format in ("gguf", "modelopt"):
-        assert "--format bf16 to merge" in export(stage, tmp_path / format, "--format", format, ok=False).stderr
+        assert (
+            "with --format bf16 or --format compressed-tensors."
+            in export(stage, tmp_path / format, "--format", format, ok=False).stderr
+        )
 
 
 def test_a_kv_cache_that_is_quantized_in_some_layers_is_refused(llama, tmp_path):

@@ -1,9 +1,9 @@
-"""Write version-1.tar.xz: a small run of each kind, as a release wrote it, and that release's scripts.
+"""Write <commit>.tar.xz: a small run of each kind, as a release wrote it, and that release's scripts.
 
-    git worktree add ../release eb1cc77
-    python tests/released/make.py ../release
+    git worktree add ../9a7eb1b 9a7eb1b
+    python tests/released/make.py ../9a7eb1b
 
-It is run once for each format version. An archive that exists is never made again.
+It is run once for each form in which runs were stored. An archive that exists is never made again.
 """
 
 import json
@@ -74,7 +74,7 @@ def main(release: Path, folder: Path) -> None:
             path.unlink()
         elif path.suffix == ".json":
             path.write_text(path.read_text().replace(str(folder), PLACEHOLDER))
-    with tarfile.open(HERE / "version-1.tar.xz", "x:xz") as archive:
+    with tarfile.open(HERE / f"{release.name}.tar.xz", "x:xz") as archive:
         archive.add(
             folder, ".", filter=lambda entry: entry.replace(uid=0, gid=0, uname="", gname="", mtime=0, deep=False)
         )

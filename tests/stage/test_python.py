@@ -115,3 +115,17 @@ def test_kept_columns_reach_the_batch_with_their_rows(streaming, llama, tmp_path
 
     common.train(run, model, loss)
     assert len(seen) > 30 and all(columns == {"reward": n / 4, "tags": [f"é{n}"]} for n, columns in seen)
+
+
+def test_determinism_holds_in_a_step_and_not_after_and_a_step_may_have_no_labels(llama, text, tmp_path):
+    run, model = opened(llama, text, tmp_path, max_steps=1, full_determinism=True)
+    assert "full_determinism=True" in repr(run.flags)
+    for step in common.steps(run, model, torch.optim.AdamW(common.parameter_groups(run, model))):
+        assert torch.are_deterministic_algorithms_enabled()
+        step.replace_documents(lambda documents: [document.with_answer([]) for document in documents])
+        loss = common.label_loss(model(step.batches[0]), step.batches[0])
+        loss.backward()
+        step.record({"loss": loss})
+        assert step.clip_gradients()
+    common.save(run, model)
+    assert log(tmp_path)[0]["loss"] == 0 and not torch.are_deterministic_algorithms_enabled()

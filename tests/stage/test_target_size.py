@@ -102,3 +102,10 @@ def test_sizes_are_read(text, size):
 def test_what_is_no_size_is_refused(text):
     with pytest.raises(UserError, match="unit"):
         parse_size(text)
+
+
+def test_the_size_includes_a_qlora_adapter(llama, text, tmp_path):
+    flags = ("--quant_cfg", "INT4_W", "--target_size", "130KB", "--lora", "--compress", "--max_steps", 1)
+    stage("qat", llama, text, tmp_path / "out", *flags, "--do_eval", "false")
+    files = list(export(tmp_path / "out", tmp_path / "export").rglob("*.safetensors"))
+    assert len(files) == 2 and 120_000 < sum(path.stat().st_size for path in files) <= 130_000

@@ -81,7 +81,7 @@ def test_adapters_lower_the_kl_resume_exactly_and_export_as_trained(packed, llam
     assert not differing(out, whole)
     adapters = [(folder / "adapter_model/adapter_model.safetensors").read_bytes() for folder in (out, whole)]
     assert adapters[0] == adapters[1]
-    assert b"embed_tokens" not in (out / "checkpoint-20/state/.metadata").read_bytes()
+    assert not any("embed_tokens" in name for name in tensors(out / "checkpoint-20/state", "rank-0"))
 
     served = AutoModelForCausalLM.from_pretrained(export(out, tmp_path / "export"))
     if packed:

@@ -52,9 +52,9 @@ def test_a_killed_run_ends_on_the_same_weights(seed, dropping, text, unstopped, 
     out, rng = tmp_path / "out", random.Random(seed)
     moments = [
         lambda: any(out.glob("start/block-0000.*")),  # calibrating
-        lambda: (out / "saving.partial").exists() and any(out.glob("checkpoint-*")),
+        lambda: any(out.glob(".nanoqat-draft/checkpoint-*")) and any(out.glob("checkpoint-*")),
         has_logged(out, rng.randint(5, 9)),
-        lambda: (out / "quantization").exists() or any(out.glob("model*")) or has_logged(out, 12)(),  # the final save
+        lambda: any(out.glob(".nanoqat-draft/[qw]*")) or has_logged(out, 12)(),  # the final save
         (out / "run.json").exists,
     ]
     job = start("qat", dropping, text, out, *FLAGS, ranks=2)
@@ -98,7 +98,7 @@ def test_a_save_that_takes_over_30_seconds_completes_after_sigterm(llama, text, 
             time.sleep(0.05)
         worker = psutil.Process(launcher.pid).children()[0]
         launcher.terminate()
-        while not ((out / "saving.partial").exists() or any(out.glob("checkpoint-*"))):
+        while not (any(out.glob(".nanoqat-draft/checkpoint-*")) or any(out.glob("checkpoint-*"))):
             assert launcher.poll() is None
         worker.suspend()
         time.sleep(32)
@@ -140,7 +140,7 @@ def test_a_resume_on_other_ranks_has_the_same_rows_and_optimizer_state(llama, te
 
 def test_a_damaged_newest_checkpoint_gives_way_to_the_one_before(dropping, text, unstopped, tmp_path):
     out = unfinished_copy(unstopped, tmp_path / "out", newest=12)
-    file = sorted((out / "checkpoint-12/state").glob("*.distcp"))[-1]
+    file = sorted((out / "checkpoint-12/state").glob("rank-*/*.safetensors"))[-1]
     contents = bytearray(file.read_bytes())
     contents[len(contents) // 2] ^= 1
     file.write_bytes(contents)
