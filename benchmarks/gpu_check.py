@@ -146,6 +146,7 @@ def same_attention():
 
 def killed_and_resumed(folder):
     more = {"quant_cfg": "INT4_W", "calib_algorithm": "max", "max_steps": 30, "save_steps": 2, "full_determinism": True}
+    more["load_best_model_at_end"] = False  # or both could end on their start
     words = [f"--{name}={value}" for name, value in settings(folder, "experts", "killed", **more).items()]
     with subprocess.Popen([sys.executable, ROOT / "qat.py", *words], stdout=sys.stdout, stderr=sys.stdout) as job:
         while job.poll() is None and not any((folder / "killed").glob("checkpoint-*")):
@@ -153,12 +154,9 @@ def killed_and_resumed(folder):
         job.kill()
     assert any((folder / "killed").glob("checkpoint-*")), "the run failed before its first checkpoint"
     assert not (folder / "killed/nanoqat.json").exists(), "the run finished before the kill"
-    try:
-        for out in ("killed", "unstopped"):
-            stage(folder, "qat", "experts", out, **more | {"save_steps": 0})
-    finally:
-        torch.use_deterministic_algorithms(False)
-    one, other = ((folder / out / "model.safetensors").read_bytes() for out in ("killed", "unstopped"))
+    for out in ("killed", "unstopped"):
+        stage(folder, "qat", "experts", out, **more | {"save_steps": 0})
+    one, other = ((folder / out / "weights/model.safetensors").read_bytes() for out in ("killed", "unstopped"))
     assert one == other, "its weights differ from those of a run that was never stopped"
     return "the same weights, bit for bit"
 
