@@ -35,7 +35,7 @@ import torch  # noqa: E402
 from common.model.attention import Boundaries, attend_in_pieces  # noqa: E402
 from common.quant.quantizers import quantize_input, quantize_weight  # noqa: E402
 from common.quant.solvers import find_scales  # noqa: E402
-from common.schemes.presets import INPUT_FORMATS, WEIGHT_FORMATS  # noqa: E402
+from common.schemes.presets import ACTIVATION_FORMATS, WEIGHT_FORMATS  # noqa: E402
 from common.system.compiling import run_fused, set_compiling  # noqa: E402
 from common.system.device import attend_by_kernel, device  # noqa: E402
 
@@ -109,14 +109,14 @@ def in_every_format(tensor, scales):
     weights = [quantize_weight(tensor, spec, *scales[name]) for name, spec in WEIGHTS.items()]
     outer = tensor.new_full((1,), 2.0**-8)
     return weights + [
-        quantize_input(tensor, s, outer if s.is_calibrated_input else None) for s in INPUT_FORMATS.values()
+        quantize_input(tensor, s, outer if s.is_calibrated_input else None) for s in ACTIVATION_FORMATS.values()
     ]
 
 
 def same_codes():
     tensor = torch.randn(256, 256, generator=torch.Generator().manual_seed(0)).bfloat16()
     scales = {name: find_scales(tensor, spec, None)[:2] for name, spec in WEIGHTS.items()}
-    names = [*(f"{name}_W" for name in WEIGHTS), *(f"{name}_A" for name in INPUT_FORMATS)]
+    names = [*(f"{name}_W" for name in WEIGHTS), *(f"{name}_A" for name in ACTIVATION_FORMATS)]
     set_compiling(False)
     expected = in_every_format(tensor, scales)
     scales = {name: [t if t is None else t.to(device()) for t in both] for name, both in scales.items()}

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ..quant.formats import Spec
 from ..schemes.engines import name_some
-from ..schemes.gguf_mixes import as_llama_cpp_cuts
+from ..schemes.gguf_mixes import with_llama_cpp_widths
 from . import gguf_tokenizer
 from .advice import lost_rounding, refuse_adapter
 from .checked_writing import bytes_checksum, each_tensor, require_match, value_checksum
@@ -48,7 +48,7 @@ def check(model: CodedModel) -> list[str]:
     if config.model_type not in ARCHITECTURES:
         raise refuse(f"a {config.model_type} model, only {', '.join(ARCHITECTURES)}")
     add_settings(gguf.GGUFWriter(None, "check"), config, {name: slot.shape for name, slot in slots(model).items()})
-    for name, site in as_llama_cpp_cuts(model.source.sites, config).items():
+    for name, site in with_llama_cpp_widths(model.source.sites, config).items():
         if (spec := model.plan.weights.get(name)) and site.shape[-1] % (spec.span if spec.grid.in_gguf else 32):
             why = f"its blocks would straddle the runs of {site.shape[-1]} columns that llama.cpp reads"
             raise refuse(f"{spec} in {name}: {why}", "Give that layer a type with blocks of 32, such as IQ4_NL.")

@@ -1,11 +1,12 @@
-"""Choose a format for each layer, for the least KL within a number of bytes.
+"""Chooses mixed precision for --target_size: a format for each layer, for the least KL within a number of bytes.
 
-A layer's KL is taken to be proportional to its format's squared error, by a factor that is the layer's own.
+The KL that a layer causes is taken to be its format's squared error times the layer's sensitivity.
 """
 
 import heapq
+import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
@@ -17,40 +18,64 @@ from ..quant.plan import Plan, Site
 from ..quant.quantizers import quantize_weight
 from ..quant.solvers import find_scales, find_signed_scales
 from .engines import FUSED
-from .presets import INPUT_FORMATS, INTEGER_BITS, NAMED_FORMATS, WEIGHT_FORMATS
+from .presets import ACTIVATION_FORMATS, INTEGER_BITS, NAMED_FORMATS, WEIGHT_FORMATS
 from .rules import QUANTIZERS, Scheme
 
 
 class Option(NamedTuple):
-    size: int
-    weights: dict[str, Spec | None]  # for each of the layers that go together
+    """Holds one way to quantize a set of layers that must share a format."""
+
+    size: int  # in bytes
+    weights: dict[str, Spec | None]  # None leaves a layer unquantized
 
 
 def options_for(plan: Plan, sites: dict[str, Site], fixed: list[str], dtype: torch.dtype) -> list[list[Option]]:
-    """For each set of layers that must have one format, the formats of the plan's kind, from small to large."""
-    together, is_gguf = defaultdict(list), plan.has_gguf_types
-    for name in (name for name in plan.weights if name not in fixed):
-        fused = None if is_gguf else FUSED.search(name)
-        key = (name[: fused.start()], fused.lastgroup) if fused else name
-        # Engines read all experts with one scheme. llama.cpp has a type for each tensor.
-        together["experts" if sites[name].kind == "expert" and not is_gguf else key].append(name)
-    found = []
-    for names in together.values():
+    """Return the options of each set of layers that must share a format, from small to large.
+
+    Layers in `fixed` keep the plan's format. An option is dropped if a smaller one has no more error.
+    """
+    is_gguf = plan.has_gguf_types
+    layer_sets = defaultdict(list)
+    for name in plan.weights:
+        if name not in fixed:
+            key = name if is_gguf else _shared_format_key(name, sites[name])  # llama.cpp has a type for each tensor
+            layer_sets[key].append(name)
+
+    all_options = []
+    for names in layer_sets.values():
+        candidates = [_candidate_formats(plan.weights[name], is_gguf) for name in names]
         options = []
-        for specs in zip(*(_of_its_kind(plan.weights[name], is_gguf) for name in names), strict=True):
+        for specs in zip(*candidates, strict=True):
             weights = dict(zip(names, specs, strict=True))
-            if all(not spec or _suits(spec, sites[name], name in plan.masks) for name, spec in weights.items()):
-                options.append(Option(sum(stored_bytes(sites[n].shape, s, dtype) for n, s in weights.items()), weights))
+            if all(_suits(spec, sites[name], name in plan.masks) for name, spec in weights.items()):
+                size = sum(stored_bytes(sites[name].shape, spec, dtype) for name, spec in weights.items())
+                options.append(Option(size, weights))
         options.sort(key=lambda option: (option.size, _error(option)))
-        found.append([o for i, o in enumerate(options) if all(_error(o) < _error(smaller) for smaller in options[:i])])
-    return found
+        worthwhile: list[Option] = []
+        for option in options:
+            if not worthwhile or _error(option) < _error(worthwhile[-1]):
+                worthwhile.append(option)
+        all_options.append(worthwhile)
+    return all_options
 
 
-def _suits(spec: Spec, site: Site, is_pruned: bool) -> bool:
+def _shared_format_key(name: str, site: Site) -> Hashable:
+    """Return one key for the layers that engines read with one scheme: all experts, or the parts of a fused matrix."""
+    if site.kind == "expert":
+        return "experts"
+    fused = FUSED.search(name)
+    return (name[: fused.start()], fused.lastgroup) if fused else name
+
+
+def _suits(spec: Spec | None, site: Site, is_pruned: bool) -> bool:
+    """Say whether a format divides the layer's width, and can store a pruned layer's zeros."""
+    if spec is None:
+        return True
     return site.shape[-1] % spec.span == 0 and (spec.grid.holds_zero or not is_pruned)
 
 
-def _of_its_kind(spec: Spec, is_gguf: bool) -> list[Spec | None]:
+def _candidate_formats(spec: Spec, is_gguf: bool) -> list[Spec | None]:
+    """Return the formats of the same family as `spec`: llama.cpp's types, integers, or floats."""
     if is_gguf:
         return [WEIGHT_FORMATS[name] for name, grid in FORMATS.items() if grid.in_gguf]
     if spec.is_integer:
@@ -64,50 +89,69 @@ def _error(option: Option) -> float:
 
 @cache
 def squared_error(spec: Spec | None) -> float:
-    """On normal numbers."""
+    """Return a format's mean squared error on weights from the standard normal distribution."""
     if spec is None:
         return 0.0
-    width = spec.span * -(-2048 // spec.span)
+    width = spec.span * math.ceil(2048 / spec.span)
     weight = torch.randn(16, width, generator=torch.Generator().manual_seed(0))
     is_signed = spec.symmetric and spec.grid.mantissa_bits is None and spec.scales_within_rows
     scale, zero_point, _ = (find_signed_scales if is_signed else find_scales)(weight, spec, torch.ones(width))
     return float((quantize_weight(weight, spec, scale, zero_point) - weight).square().mean())
 
 
-def choose(options: list[list[Option]], factors: Mapping[str, float], budget: int) -> dict[str, Spec | None]:
-    """From the smallest formats, keep taking the step up that gains most for each byte, among those that still fit."""
-    chosen, left, steps = [0] * len(options), budget - sum(each[0].size for each in options), list[tuple]()
+def choose(options: list[list[Option]], sensitivities: Mapping[str, float], budget: int) -> dict[str, Spec | None]:
+    """Choose an option for each set of layers within `budget` bytes, and return each layer's format.
 
-    def offer(index: int) -> None:
-        now, factor = options[index][chosen[index]], sum(factors[name] for name in options[index][0].weights)
-        for place, option in list(enumerate(options[index]))[chosen[index] + 1 :]:
-            gain = factor * (_error(now) - _error(option)) / (option.size - now.size)
-            heapq.heappush(steps, (-gain, index, chosen[index], place))
+    This is a greedy knapsack. It starts from the smallest formats, and keeps taking the upgrade that saves the most KL
+    for each byte, among those that still fit.
+    """
+    chosen = [0] * len(options)
+    bytes_left = budget - sum(set_options[0].size for set_options in options)
+    upgrades: list[tuple[float, int, int, int]] = []  # a heap of (-gain, set of layers, from option, to option)
 
-    for index in range(len(options)):
-        offer(index)
-    while steps:
-        _, index, start, place = heapq.heappop(steps)
-        if chosen[index] == start and (cost := options[index][place].size - options[index][start].size) <= left:
-            chosen[index], left = place, left - cost
-            offer(index)
-    return {
-        name: spec for each, place in zip(options, chosen, strict=True) for name, spec in each[place].weights.items()
-    }
+    def add_upgrades(layer_set: int) -> None:
+        start = chosen[layer_set]
+        current = options[layer_set][start]
+        sensitivity = sum(sensitivities[name] for name in current.weights)
+        for end in range(start + 1, len(options[layer_set])):
+            larger = options[layer_set][end]
+            gain = sensitivity * (_error(current) - _error(larger)) / (larger.size - current.size)
+            heapq.heappush(upgrades, (-gain, layer_set, start, end))
+
+    for layer_set in range(len(options)):
+        add_upgrades(layer_set)
+    while upgrades:
+        _, layer_set, start, end = heapq.heappop(upgrades)
+        cost = options[layer_set][end].size - options[layer_set][start].size
+        is_outdated = chosen[layer_set] != start
+        if not is_outdated and cost <= bytes_left:
+            chosen[layer_set] = end
+            bytes_left -= cost
+            add_upgrades(layer_set)
+
+    formats: dict[str, Spec | None] = {}
+    for set_options, index in zip(options, chosen, strict=True):
+        formats |= set_options[index].weights
+    return formats
 
 
 def with_formats(plan: Plan, formats: dict[str, Spec | None]) -> Plan:
-    """Float inputs follow their weights, since kernels take both in one format."""
-    inputs: dict[str, Spec | None] = dict(plan.inputs)
+    """Return the plan with these weight formats. Float activations follow, since kernels take both in one format."""
+    activations = dict(plan.inputs)
     for name, spec in formats.items():
-        if name in inputs and not (spec and spec.grid.mantissa_bits is None) and spec != plan.weights[name]:
-            inputs[name] = spec and INPUT_FORMATS[spec.format]
+        has_integer_grid = spec is not None and spec.grid.mantissa_bits is None
+        if name not in activations or has_integer_grid or spec == plan.weights[name]:
+            continue
+        if spec is None:
+            del activations[name]
+        else:
+            activations[name] = ACTIVATION_FORMATS[spec.format]
     weights = {name: spec for name, spec in (plan.weights | formats).items() if spec}
-    return replace(plan, weights=weights, inputs={name: spec for name, spec in inputs.items() if spec})
+    return replace(plan, weights=weights, inputs=activations)
 
 
 def as_rules(plan: Plan, scheme: Scheme) -> dict[str, Any]:
-    """What a rule file says to give this plan, calibrated as `scheme` is."""
+    """Return the content of a rule file that gives this plan, with the calibration algorithm of `scheme`."""
     rules: dict[str, Any] = {}
     for kind, specs, quantizers in (
         ("weight", plan.weights, ["weight"]),
@@ -116,7 +160,8 @@ def as_rules(plan: Plan, scheme: Scheme) -> dict[str, Any]:
     ):
         names = {spec: name for name, spec in NAMED_FORMATS[kind].items()}
         for layer, spec in specs.items():
-            rules |= {f"{layer}.{each}_quantizer": names.get(spec) or _attributes(spec, kind) for each in quantizers}
+            for quantizer in quantizers:
+                rules[f"{layer}.{quantizer}_quantizer"] = names.get(spec) or _attributes(spec, kind)
     if scheme.casts_kv:
         cast = {"num_bits": "e4m3", "use_constant_amax": True}
         rules |= {name: dict(cast) for name in rules if name.endswith(QUANTIZERS["kv"])}
@@ -127,10 +172,14 @@ def as_rules(plan: Plan, scheme: Scheme) -> dict[str, Any]:
 
 
 def _attributes(spec: Spec, kind: str) -> dict[str, Any]:
+    """Describe a format that has no name by ModelOpt's quantizer attributes."""
     attributes: dict[str, Any] = {"num_bits": spec.grid.bits if spec.is_integer else "e4m3"}
     if spec.per in ("group", "block"):
         attributes["block_sizes"] = {"-1": spec.group_size} if spec.group_size else {"-1": BLOCK, "-2": BLOCK}
-        attributes |= {"type": "dynamic"} if kind == "input" else {}
-    return (
-        attributes | ({"axis": 0} if spec.per == "channel" else {}) | ({} if spec.symmetric else {"symmetric": False})
-    )
+        if kind == "input":
+            attributes["type"] = "dynamic"
+    if spec.per == "channel":
+        attributes["axis"] = 0
+    if not spec.symmetric:
+        attributes["symmetric"] = False
+    return attributes

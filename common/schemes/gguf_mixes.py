@@ -1,4 +1,4 @@
-"""What a name such as Q4_K_M means to llama-quantize, without an importance matrix: a type for each tensor.
+"""Gives each tensor the type that llama-quantize gives it for a name such as Q4_K_M, without an importance matrix.
 
 The tests compare this with the program itself.
 """
@@ -15,7 +15,7 @@ MIXES = (
     *("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "IQ4_XS", "Q2_K", "Q2_K_S", "Q3_K_S", "Q3_K_M", "Q3_K_L"),
     *("Q4_K_S", "Q4_K_M", "Q5_K_S", "Q5_K_M", "Q6_K", *_ALIASES),
 )
-# Where a width is no multiple of 256.
+# These types stand in where a width is no multiple of 256.
 _FALLBACKS = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "IQ4_XS": "IQ4_NL", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
 _ROLES = {
     "value": r"v_proj|qkv_proj|c_attn|query_key_value|kv_b_proj|in_proj_qkv",
@@ -26,67 +26,85 @@ _ROLES = {
 
 
 class MixFacts(NamedTuple):
+    """Holds what llama-quantize looks at in a model when it chooses types."""
+
     sites: dict[str, Site]
     is_tied: bool
     blocks: int
     queries_per_key: int
 
 
-def as_llama_cpp_cuts(sites: dict[str, Site], config: Any) -> dict[str, Site]:
-    """Each layer with the width of the runs of columns that stay together, which no block may straddle.
+def with_llama_cpp_widths(sites: dict[str, Site], config: Any) -> dict[str, Site]:
+    """Return the layers, each with the width that a GGUF block has to divide.
 
-    llama.cpp takes the value heads of Qwen3.5's linear attention in another order, where there are more than key heads.
+    That is the whole width, except in Qwen3.5's linear attention. If it has more value heads than key heads, llama.cpp
+    reorders the value heads, so no block may straddle two of them.
     """
     if getattr(config, "linear_num_value_heads", 0) == getattr(config, "linear_num_key_heads", 0):
         return sites
-    moved = {name: site for name, site in sites.items() if name.endswith("linear_attn.out_proj")}
-    return sites | {n: site._replace(shape=(site.shape[0], config.linear_value_head_dim)) for n, site in moved.items()}
+    reordered = {
+        name: site._replace(shape=(site.shape[0], config.linear_value_head_dim))
+        for name, site in sites.items()
+        if name.endswith("linear_attn.out_proj")
+    }
+    return sites | reordered
 
 
 def formats_of_mix(name: str, model: MixFacts) -> dict[str, Spec]:
-    """A layer whose width not even 32 divides is left out, as llama-quantize leaves it in 16 bits."""
-    mix, sites = _ALIASES.get(name, name), {n: site for n, site in model.sites.items() if site.kind != "router"}
-    roles = {n: next((r for r, ends in _ROLES.items() if re.search(rf"\.({ends})$", n)), None) for n in sites}
-    values = {layer: place for place, layer in enumerate(n for n in sites if roles[n] == "value")}
+    """Return each layer's format. A layer whose width 32 does not divide has none, as llama-quantize leaves it too."""
+    mix = _ALIASES.get(name, name)
+    usual = re.sub(r"_[SML]$", "", mix)
+    sites = {layer: site for layer, site in model.sites.items() if site.kind != "router"}
+    roles = {layer: _role_of(layer) for layer in sites}
+    value_layers = [layer for layer in sites if roles[layer] == "value"]
     has_8_experts = any(site.kind == "expert" and site.shape[0] == 8 for site in sites.values())
-    usual, formats = re.sub(r"_[SML]$", "", mix), dict[str, Spec]()
+    formats: dict[str, Spec] = {}
     for layer, site in sites.items():
+        chosen: str | None = None
         if site.kind == "head" or (site.kind == "embedding" and model.is_tied):
-            chosen: str | None = "Q8_0" if usual == "Q8_0" or site.shape[-1] % WEIGHT_FORMATS[usual].span else "Q6_K"
+            chosen = "Q8_0" if usual == "Q8_0" or site.shape[-1] % WEIGHT_FORMATS[usual].span else "Q6_K"
         elif has_8_experts and roles[layer] in ("value", "key"):
             chosen = "Q8_0"
         elif roles[layer] == "value":
-            chosen = _for_values(mix, values[layer], len(values), model) or usual
+            chosen = _for_values(mix, value_layers.index(layer), len(value_layers), model) or usual
             is_70b = model.blocks == 80 and model.queries_per_key > 1
-            chosen = "Q5_K" if is_70b and chosen in ("Q3_K", "Q4_K") else chosen
+            if is_70b and chosen in ("Q3_K", "Q4_K"):
+                chosen = "Q5_K"
         elif roles[layer] == "attention output":
             chosen = _for_attention_output(mix, has_8_experts)
         elif roles[layer] == "down":
-            chosen = _for_down(mix, int(re.findall(r"\.(\d+)\.", layer)[0]), model.blocks)
-        else:
-            chosen = None
+            block = int(re.findall(r"\.(\d+)\.", layer)[0])
+            chosen = _for_down(mix, block, model.blocks)
         chosen = chosen or usual
         for spec in (WEIGHT_FORMATS[chosen], WEIGHT_FORMATS[_FALLBACKS.get(chosen, chosen)]):
             if site.shape[-1] % spec.span == 0:
-                formats.setdefault(layer, spec)
+                formats[layer] = spec
+                break
     return formats
 
 
-def _is_favoured(place: int, count: int) -> bool:
-    """The first and the last eighth, and every third in between."""
-    return not count // 8 <= place < 7 * count // 8 or (place - count // 8) % 3 == 2
+def _role_of(layer: str) -> str | None:
+    for role, endings in _ROLES.items():
+        if re.search(rf"\.({endings})$", layer):
+            return role
+    return None
 
 
-def _for_values(mix: str, place: int, count: int, model: MixFacts) -> str | None:
-    are_few = model.queries_per_key >= 4
+def _gets_more_bits(index: int, count: int) -> bool:
+    """Say whether a layer is in the first or the last eighth of the model, or is every third in between."""
+    return not count // 8 <= index < 7 * count // 8 or (index - count // 8) % 3 == 2
+
+
+def _for_values(mix: str, index: int, count: int, model: MixFacts) -> str | None:
+    has_few_kv_heads = model.queries_per_key >= 4
     return {
-        "Q2_K": "Q4_K" if are_few else "Q3_K",
-        "Q2_K_S": "Q4_K" if are_few else None,
-        "Q3_K_M": "Q5_K" if place < 2 else "Q4_K",
+        "Q2_K": "Q4_K" if has_few_kv_heads else "Q3_K",
+        "Q2_K_S": "Q4_K" if has_few_kv_heads else None,
+        "Q3_K_M": "Q5_K" if index < 2 else "Q4_K",
         "Q3_K_L": "Q5_K",
-        "Q4_K_S": "Q5_K" if place < 4 else None,
-        **dict.fromkeys(("IQ4_NL", "IQ4_XS"), "Q5_K" if are_few else None),
-        **dict.fromkeys(("Q4_K_M", "Q5_K_M"), "Q6_K" if _is_favoured(place, count) else None),
+        "Q4_K_S": "Q5_K" if index < 4 else None,
+        **dict.fromkeys(("IQ4_NL", "IQ4_XS"), "Q5_K" if has_few_kv_heads else None),
+        **dict.fromkeys(("Q4_K_M", "Q5_K_M"), "Q6_K" if _gets_more_bits(index, count) else None),
     }.get(mix)
 
 
@@ -104,5 +122,5 @@ def _for_down(mix: str, block: int, blocks: int) -> str | None:
         "Q3_K_M": "Q5_K" if block < blocks // 16 else "Q4_K",
         "Q3_K_L": "Q5_K",
         **dict.fromkeys(("IQ4_NL", "IQ4_XS", "Q4_K_S"), "Q5_K" if is_early else None),
-        **dict.fromkeys(("Q4_K_M", "Q5_K_M"), "Q6_K" if _is_favoured(block, blocks) else None),
+        **dict.fromkeys(("Q4_K_M", "Q5_K_M"), "Q6_K" if _gets_more_bits(block, blocks) else None),
     }.get(mix)

@@ -1,4 +1,4 @@
-"""What the names in --quant_cfg and --sparsity stand for: our grammar, and the presets of ModelOpt 0.49."""
+"""Says what the names in --quant_cfg and --sparsity stand for: our own names, and the presets of ModelOpt 0.49."""
 
 import re
 from dataclasses import replace
@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ..quant.formats import BLOCK, FORMATS, Sparsity, Spec
 from ..system.errors import UserError
 
+# Each number format with its usual scales: in its own groups if it has any, and otherwise per channel.
 _USUAL = {
     name: Spec(name, "group" if grid.group_size else "channel", grid.group_size, not grid.has_offset)
     for name, grid in FORMATS.items()
@@ -16,15 +17,16 @@ _ASYMMETRIC = {f"U{name}": replace(spec, symmetric=False) for name, spec in _USU
 WEIGHT_FORMATS = _USUAL | _ASYMMETRIC | {"FP8_BLOCK": Spec("FP8", "block")}
 INTEGER_BITS = [spec.grid.bits for spec in _USUAL.values() if spec.is_integer]
 _PER_TOKEN = {name: Spec(name, "token") for name in ("INT8", "FP8")}
-INPUT_FORMATS = _PER_TOKEN | {"FP8_BLOCK": Spec("FP8", "group", BLOCK)} | MICROSCALED
-STATIC_INT8, STATIC_FP8 = Spec("INT8", "tensor"), Spec("FP8", "tensor")
+ACTIVATION_FORMATS = _PER_TOKEN | {"FP8_BLOCK": Spec("FP8", "group", BLOCK)} | MICROSCALED
+STATIC_INT8 = Spec("INT8", "tensor")
+STATIC_FP8 = Spec("FP8", "tensor")
 _IN_RULES = {"INT8_GROUPS": Spec("INT8", "group", 128)}
-NAMED_FORMATS = {"weight": WEIGHT_FORMATS | _IN_RULES, "input": INPUT_FORMATS, "kv": {"FP8": STATIC_FP8}}
+NAMED_FORMATS = {"weight": WEIGHT_FORMATS | _IN_RULES, "input": ACTIVATION_FORMATS, "kv": {"FP8": STATIC_FP8}}
 
 
 class Preset(NamedTuple):
     weight: Spec | None
-    input: Spec | None = None
+    activations: Spec | None = None
     kv: Spec | None = None
     algorithm: str | None = "max"
     layers: tuple[str, ...] = ("*",)
@@ -40,7 +42,7 @@ PRESETS = {
     "INT4_BLOCKWISE_WEIGHT_ONLY": Preset(WEIGHT_FORMATS["INT4"]),
     "INT4_AWQ": Preset(WEIGHT_FORMATS["INT4"], algorithm="awq"),
     "FP8_DEFAULT": Preset(STATIC_FP8, STATIC_FP8),
-    "FP8_PER_CHANNEL_PER_TOKEN": Preset(WEIGHT_FORMATS["FP8"], INPUT_FORMATS["FP8"]),
+    "FP8_PER_CHANNEL_PER_TOKEN": Preset(WEIGHT_FORMATS["FP8"], ACTIVATION_FORMATS["FP8"]),
     "FP8_2D_BLOCKWISE_WEIGHT_ONLY": Preset(WEIGHT_FORMATS["FP8_BLOCK"]),
     "FP8_KV": Preset(None, kv=STATIC_FP8),
     "NVFP4_DEFAULT": Preset(MICROSCALED["NVFP4"], MICROSCALED["NVFP4"]),
@@ -78,9 +80,14 @@ STOCK_EXCLUSIONS = (
 
 
 def parse_sparsity(text: str) -> Sparsity:
-    if (pattern := re.fullmatch(r"\s*(\d{1,4})\s*:\s*(\d{1,4})\s*", text)) and 0 < int(pattern[1]) < int(pattern[2]):
-        return Sparsity(1 - int(pattern[1]) / int(pattern[2]), int(pattern[2]))
-    if number := re.fullmatch(r"\s*(\d*\.?\d+)\s*(%?)\s*", text):
+    """Parse N:M, which keeps N weights of every M, or the fraction or percentage of weights to prune."""
+    pattern = re.fullmatch(r"\s*(\d{1,4})\s*:\s*(\d{1,4})\s*", text)
+    if pattern:
+        kept, group_size = int(pattern[1]), int(pattern[2])
+        if 0 < kept < group_size:
+            return Sparsity(1 - kept / group_size, group_size)
+    number = re.fullmatch(r"\s*(\d*\.?\d+)\s*(%?)\s*", text)
+    if number:
         fraction = float(number[1]) / (100 if number[2] else 1)
         if 0 < fraction < 1:
             return Sparsity(fraction)

@@ -1,4 +1,4 @@
-"""Recipes in llm-compressor's YAML, read into stages. modifiers.py turns a stage into settings.
+"""Reads a recipe in llm-compressor's YAML into its stages. modifiers.py turns a stage into settings.
 
 Recipes come from strangers, so their `eval(...)` arithmetic is worked out here, and Python's eval is never called.
 """
@@ -19,21 +19,26 @@ from ..system.textfiles import parse_settings, read_settings
 from .modifiers import settings_from
 
 OPERATORS: dict[type, Callable] = {
-    **{ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv},
-    **{ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod},
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
     ast.USub: operator.neg,
     ast.Pow: math.pow,  # in floats, so that 9**9**9 overflows at once
 }
 FUNCTIONS: dict[str, Callable] = {"min": min, "max": max, "abs": abs, "int": int, "float": float}
 FUNCTIONS |= {"round": lambda x: round(x), "math.floor": math.floor, "math.ceil": math.ceil, "math.sqrt": math.sqrt}
-LONGEST_TEXT, LARGEST_NUMBER = 1000, 1e15
+LONGEST_TEXT = 1000
+LARGEST_NUMBER = 1e15  # without a limit, a few variables that each square the last would take hours
 
 
 @dataclass(frozen=True)
 class Stage:
     name: str  # without "_stage"
     content: dict[str, Any]  # with the variables filled in
-    where: str
+    where: str  # what messages call it
     notices: tuple[str, ...] = ()
 
     @property
@@ -42,49 +47,61 @@ class Stage:
 
 
 def read_recipe(value: str | dict, recipe_args: list[str], recipe_stage: str | None) -> list[Stage]:
-    """The stages to run, in order. Everything that can be checked without a model is checked, in all stages."""
-    recipe, where, notices = load(value)
-    written = {key: item for key, item in recipe.items() if key.endswith("_stage")}
-    if loose := {key: item for key, item in recipe.items() if key.endswith("_modifiers")}:
-        if written:
-            raise UserError(f"{where}: {', '.join(loose)} is outside the stages. Indent it under one.")
-        written = {"default_stage": loose}
-    declared = {key: item for key, item in recipe.items() if not key.endswith(("_stage", "_modifiers"))}
-    if isinstance(declared.get("args"), dict):
-        declared |= {str(key): item for key, item in declared.pop("args").items()}
-    for key, item in declared.items():
-        if isinstance(item, dict):
-            raise UserError(f"{where}: {key!r} is neither a variable nor a stage, whose name ends in _stage.")
-    if not written:
-        raise UserError(f"{where} has no stage. Write <name>_stage, in it <group>_modifiers, and in that a modifier.")
-
+    """Return the stages to run, in order. Whatever can be checked without a model is checked, in all stages."""
+    recipe, where, notices = _load(value)
+    written, declared = _stages_and_variables(recipe, where)
     given = {str(name): item for name, item in parse_recipe_args(recipe_args).items()}
     variables = Variables(declared | given, where)
     contents = {key.removesuffix("_stage"): variables.resolve(item) for key, item in written.items()}
-    for name in (name for name in given if name not in variables.used):
-        hint = did_you_mean(name, variables.used)
-        raise UserError(f"--recipe_args {name}: nothing in {where} says eval({name}), so it has no effect.{hint}")
-    if unused := [name for name in declared if name not in variables.used]:
+    for name in given:
+        if name not in variables.used:
+            hint = did_you_mean(name, variables.used)
+            raise UserError(f"--recipe_args {name}: nothing in {where} says eval({name}), so it has no effect.{hint}")
+    unused = [name for name in declared if name not in variables.used]
+    if unused:
         notices.append(f"{where}: no modifier uses the variables {', '.join(unused)}, so they have no effect.")
 
     stages = [Stage(name, content, f"{where}, {name}_stage", tuple(notices)) for name, content in contents.items()]
     for stage in stages:
-        settings_from(stage.content, stage.where, None)
+        settings_from(stage.content, stage.where, None)  # only for its checks
     if recipe_stage is None:
         return stages
-    if chosen := [stage for stage in stages if recipe_stage in (stage.name, f"{stage.name}_stage")]:
-        return chosen[:1]
+    for stage in stages:
+        if recipe_stage in (stage.name, f"{stage.name}_stage"):
+            return [stage]
     raise UserError(f"--recipe_stage {recipe_stage!r} is not in {where}. Its stages are {', '.join(contents)}.")
 
 
-def load(value: Any) -> tuple[dict[str, Any], str, list[str]]:
-    """The recipe as a mapping, what messages call it, and notices."""
+def _stages_and_variables(recipe: dict[str, Any], where: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Split a recipe's top level into its stages and its variables. Modifiers outside any stage make up one stage."""
+    stages = {key: item for key, item in recipe.items() if key.endswith("_stage")}
+    loose = {key: item for key, item in recipe.items() if key.endswith("_modifiers")}
+    if loose and stages:
+        raise UserError(f"{where}: {', '.join(loose)} is outside the stages. Indent it under one.")
+    if loose:
+        stages = {"default_stage": loose}
+    variables = {key: item for key, item in recipe.items() if not key.endswith(("_stage", "_modifiers"))}
+    if isinstance(variables.get("args"), dict):
+        variables |= {str(key): item for key, item in variables.pop("args").items()}
+    for key, item in variables.items():
+        if isinstance(item, dict):
+            raise UserError(f"{where}: {key!r} is neither a variable nor a stage, whose name ends in _stage.")
+    if not stages:
+        raise UserError(f"{where} has no stage. Write <name>_stage, in it <group>_modifiers, and in that a modifier.")
+    return stages, variables
+
+
+def _load(value: Any) -> tuple[dict[str, Any], str, list[str]]:
+    """Read a recipe from a file, a text or a mapping. Return it, what messages call it, and notices for the user."""
     where = "--recipe"
     notices: list[str] = []
-    if isinstance(value, str) and (os.path.isfile(value) or not any(mark in value for mark in ("\n", ": ", "{"))):
-        where, value = f"--recipe {value}", read_settings(value)
-    elif isinstance(value, str):
-        value = parse_settings(value, where)
+    if isinstance(value, str):
+        looks_like_yaml = any(mark in value for mark in ("\n", ": ", "{"))
+        if looks_like_yaml and not os.path.isfile(value):
+            value = parse_settings(value, where)
+        else:
+            where = f"--recipe {value}"
+            value = read_settings(value)
     for key in ("llmcompressor", "recipe"):  # where an axolotl config keeps it
         if isinstance(value, dict) and key in value:
             if len(value) > 1 and not notices:
@@ -97,9 +114,11 @@ def load(value: Any) -> tuple[dict[str, Any], str, list[str]]:
 
 
 def parse_recipe_args(recipe_args: list[str]) -> dict[str, Any]:
+    """Parse --recipe_args, each of which is a JSON object or name=value pairs with commas between them."""
     values: dict[str, Any] = {}
     for argument in recipe_args:
-        if argument.lstrip().startswith("{") and isinstance(given := parse_settings(argument, "--recipe_args"), dict):
+        given = parse_settings(argument, "--recipe_args") if argument.lstrip().startswith("{") else None
+        if isinstance(given, dict):
             values |= given
             continue
         for pair in re.split(r",(?=\s*\w+\s*=)", argument):  # other commas are inside a list
@@ -111,19 +130,23 @@ def parse_recipe_args(recipe_args: list[str]) -> dict[str, Any]:
 
 
 class Variables:
+    """Works out a recipe's eval(...) expressions, and remembers which variables they used."""
+
     def __init__(self, written: dict[str, Any], where: str) -> None:
-        self.written, self.where = written, where
+        self.written = written
+        self.where = where
         self.used: dict[str, Any] = {}  # each is worked out once
 
     def resolve(self, value: Any) -> Any:
-        """A copy of `value` with every eval(...) worked out, whether it is a whole value or a part of a text."""
+        """Return a copy of `value` with every eval(...) worked out, whether it is a whole value or a part of a text."""
         if isinstance(value, dict):
             return {key: self.resolve(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return [self.resolve(item) for item in value]
         if not isinstance(value, str) or "eval(" not in value:
             return value
-        if value.count("eval(") == 1 and (whole := re.fullmatch(r"eval\((.*)\)", value)):
+        whole = re.fullmatch(r"eval\((.*)\)", value)
+        if whole and value.count("eval(") == 1:
             return self.evaluate(whole[1])
         text = re.sub(r"eval\(([^()]*)\)", lambda part: str(self.evaluate(part[1])), value)
         if "eval(" in text or len(text) > LONGEST_TEXT:
@@ -142,6 +165,7 @@ class Variables:
         return list(value) if isinstance(value, list) else value
 
     def value_of(self, node: ast.expr) -> Any:
+        """Compute one node of an expression's syntax tree. Anything but arithmetic on small numbers is refused."""
         function: Callable
         match node:
             case ast.Name(id=name):
@@ -166,7 +190,8 @@ class Variables:
             raise UserError(f"{self.where}: {name!r} is not defined.{hint} Set it in the recipe or in --recipe_args.")
         if name not in self.used:
             value = self.resolve(self.written[name])
-            if any(isinstance(item, list | dict) for item in (value if isinstance(value, list) else [value])):
+            items = value if isinstance(value, list) else [value]
+            if any(isinstance(item, list | dict) for item in items):
                 raise UserError(f"{self.where}: the variable {name!r} must be a number, a text or a flat list of them.")
             self.used[name] = value
         return self.used[name]

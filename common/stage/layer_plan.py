@@ -12,7 +12,7 @@ from ..quant.plan import Adapter, Plan, Site
 from ..schemes.assignment import assign, ignored_by
 from ..schemes.engines import LayerSpecs, attention_heads, name_some, warnings_for
 from ..schemes.existing_zeros import has_zeros, looks_pruned
-from ..schemes.gguf_mixes import MixFacts, as_llama_cpp_cuts
+from ..schemes.gguf_mixes import MixFacts, with_llama_cpp_widths
 from ..schemes.modifiers import StageRecipe
 from ..schemes.presets import parse_sparsity
 from ..schemes.rules import Scheme, parse_quant_cfg, with_embedding
@@ -82,7 +82,7 @@ def scheme_for(flags: Settings, model: ModelFolder) -> Scheme:
 
     def parse() -> Scheme:
         facts = MixFacts(
-            as_llama_cpp_cuts(model.sites, model.config.get_text_config()),
+            with_llama_cpp_widths(model.sites, model.config.get_text_config()),
             model.layout.is_tied,
             blocks,
             heads // kv_heads,

@@ -1,4 +1,4 @@
-"""Text files as editors and spreadsheets save them, and the YAML or JSON of config, rule and recipe files."""
+"""Reads text as editors and spreadsheets save it, and parses the YAML or JSON of config, rule and recipe files."""
 
 import codecs
 import io
@@ -18,7 +18,10 @@ MAX_SETTINGS_VALUES = 1_000_000
 
 
 def detect_encoding(content: bytes, origin: str, fix: str) -> tuple[str, str]:
-    """And a remark, unless it is Unicode: nothing tells one code page from another reliably."""
+    """Return the encoding of `content`, and a remark for the user, which is empty if the encoding is Unicode.
+
+    Nothing tells one code page from another reliably, so the remark shows the first line that depends on the guess.
+    """
     if content.isascii() and b"\0" not in content:  # `make gpu-check` runs without chardet
         return "utf-8", ""
     import chardet
@@ -30,16 +33,19 @@ def detect_encoding(content: bytes, origin: str, fix: str) -> tuple[str, str]:
         return "utf-8" if encoding == "ascii" else encoding, ""
     lines = enumerate(io.TextIOWrapper(io.BytesIO(content), encoding, "replace"), 1)
     number, line = next(((number, line.strip()) for number, line in lines if not line.isascii()), (1, ""))
-    start = max(next((at for at, character in enumerate(line) if not character.isascii()), 0) - 60, 0)
+    first_doubtful = next((at for at, character in enumerate(line) if not character.isascii()), 0)
+    start = max(first_doubtful - 60, 0)
     shown = f"line {number} then reads {line[start : start + 160]!r}"
     return encoding, f"{origin} is not Unicode, and was taken to be {encoding}; {shown}. {fix.removesuffix('.')}"
 
 
 def read_settings(path: str | Path) -> Any:
+    """Return the value that a YAML or JSON file holds."""
     return parse_settings(read_settings_text(path), str(path))
 
 
 def read_settings_text(path: str | Path) -> str:
+    """Return the text of a settings file, whatever its encoding and line ends."""
     try:
         with open(path, "rb") as file:
             content = file.read(MAX_SETTINGS_BYTES + 1)
@@ -59,11 +65,13 @@ def read_settings_text(path: str | Path) -> str:
 
 
 def parse_settings(text: str, origin: str) -> Any:
-    """The value of a YAML or JSON text; None if it is empty. `origin` names the file or flag in messages."""
+    """Return the value of a YAML or JSON text, or None if it is empty. `origin` names the file or flag in messages."""
     if len(text) > MAX_SETTINGS_BYTES:
         raise UserError(f"{origin} is larger than the {MAX_SETTINGS_BYTES >> 20} MB that settings may take.")
-    if (bare := re.sub(r"(?m)^[ \t]*//.*", "", text)).lstrip().startswith(("{", "[")):
-        text = bare.replace("\t", " ")  # people give JSON comment lines and tabs, and YAML allows neither
+    # People give JSON comment lines and tabs, and YAML allows neither.
+    without_comments = re.sub(r"(?m)^[ \t]*//.*", "", text)
+    if without_comments.lstrip().startswith(("{", "[")):
+        text = without_comments.replace("\t", " ")
     try:
         # YAML knows the line of a repeated key, so it reads first; JSON has the last word on its own escapes.
         value = yaml.load(text, _SettingsLoader)
@@ -81,13 +89,18 @@ def parse_settings(text: str, origin: str) -> Any:
 
 
 class _SettingsLoader(yaml.SafeLoader):
-    """Safe YAML with limits, no repeated keys, and numbers as people mean them: `1e-4` is one, and `2:4` is not."""
+    """Loads safe YAML with limits, no repeated keys, and numbers as people mean them: `1e-4` is one, `2:4` is not."""
 
     def construct_document(self, node: Any) -> Any:
-        """Aliases can stand for far more values than the text has, so those are counted first, a level at a time."""
-        level, room = [node], MAX_SETTINGS_VALUES
+        """Check the depth and the number of values, a level at a time, and only then build the document.
+
+        A few aliases can stand for far more values than the text has.
+        """
+        level = [node]
+        room = MAX_SETTINGS_VALUES
         for _ in range(MAX_NESTING):
-            level = list(islice(chain.from_iterable(map(_children, level)), room + 1))
+            children = chain.from_iterable(map(_children, level))
+            level = list(islice(children, room + 1))
             room -= len(level)
             _require(room >= 0, f"aliases expand to more than {MAX_SETTINGS_VALUES:,} values", node)
         if level:
@@ -95,6 +108,7 @@ class _SettingsLoader(yaml.SafeLoader):
         return super().construct_document(node)
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        """Choose the type of a value that has no tag. `implicit[0]` says that it has no quotes either."""
         tag = super().resolve(kind, value, implicit)
         if kind is yaml.ScalarNode and implicit[0]:
             if re.fullmatch(r"[-+]?(\d+(\.\d*)?|\.\d+)[eE][-+]?\d+", value):
@@ -119,6 +133,7 @@ _SettingsLoader.add_constructor(
 
 
 def _children(node: yaml.Node) -> list[yaml.Node]:
+    """Return the nodes directly below one, and refuse a mapping that repeats a key."""
     if not isinstance(node, yaml.MappingNode):
         return node.value if isinstance(node, yaml.SequenceNode) else []
     keys = set()

@@ -65,7 +65,7 @@ def test_fused_layers_must_be_alike():
 
 
 def test_kernels_that_round_otherwise_are_named():
-    assert "rounds inputs to MXFP4 too" in engines.warnings_for(block(MXFP4))[0]
+    assert "rounds activations to MXFP4 too" in engines.warnings_for(block(MXFP4))[0]
     assert "in groups of 128, not as FP8 per token" in engines.warnings_for(block(BLOCKS, FP8_TOKEN))[0]
     assert "no multiple of 128 (layers.0.k_proj)" in engines.warnings_for(block(BLOCKS, kv=192))[0]
 

@@ -163,7 +163,7 @@ def test_the_most_specific_group_wins_and_gptq_uses_it():
         (recipe(GPTQ={"scheme": "W7A16"}), "'W7A16' is not supported"),
         (recipe(GPTQ={"scheme": "W4A16", "ignore": "re:.*"}), "leaves nothing"),
         (recipe(GPTQ=group(weights={"group_size": 64, "actorder": "group"})), "weights: actorder 'group'"),
-        (recipe(GPTQ=group(input_activations={"symmetric": False})), "Inputs are symmetric"),
+        (recipe(GPTQ=group(input_activations={"symmetric": False})), "Activations are symmetric"),
     ],
 )
 def test_refusals(value, message):

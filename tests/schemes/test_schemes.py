@@ -8,7 +8,7 @@ import pytest
 from common.quant.formats import Spec
 from common.quant.plan import Site
 from common.schemes.assignment import assign, ignored_by, matches
-from common.schemes.presets import INPUT_FORMATS, NEAREST, PRESETS, WEIGHT_FORMATS
+from common.schemes.presets import ACTIVATION_FORMATS, NEAREST, PRESETS, WEIGHT_FORMATS
 from common.schemes.rules import parse_quant_cfg
 from common.system.errors import UserError
 
@@ -81,7 +81,7 @@ def test_names(name, weight, inputs, algorithm, capsys):
 
 def test_every_name_we_offer_works():
     narrow = [name for name, spec in WEIGHT_FORMATS.items() if spec.span < 256]
-    spelled = [f"{weight}_W_{inputs}_A_FP8_KV" for weight in narrow for inputs in INPUT_FORMATS]
+    spelled = [f"{weight}_W_{inputs}_A_FP8_KV" for weight in narrow for inputs in ACTIVATION_FORMATS]
     for name in spelled:
         assert assigned(name).kv == {ATTENTION: Spec("FP8", "tensor")}
     for name in {*PRESETS, *NEAREST.values()} - {"FP8_KV"}:
@@ -198,7 +198,7 @@ def test_the_example():
         (rules(("*weight_quantizer", {"num_bits": 7})), {}, "num_bits 7"),
         (rules(("*weight_quantizer", {"numbits": 4})), {}, "'numbits'.*Did you mean num_bits"),
         (rules(("*weight_quantizer", {"narrow_range": True})), {}, "narrow_range True"),
-        (rules(("*input_quantizer", {"symmetric": False})), {}, "Inputs are symmetric"),
+        (rules(("*input_quantizer", {"symmetric": False})), {}, "Activations are symmetric"),
         (rules(("*input_quantizer", {"type": "dynamic"})), {}, "static per tensor"),
         (rules(("*", "INT8"), algorithm="awq_clip"), {}, "'awq_clip' is not supported"),
         (rules(("*", "INT8"), algorithm={"method": "gptq", "fused": True}), {}, "'fused' is not supported"),
