@@ -23,7 +23,7 @@ import tiny  # noqa: E402
 
 from common.data.chat import ChatTemplate  # noqa: E402
 from common.data.rows import parse_row  # noqa: E402
-from common.data.served_turns import as_served  # noqa: E402
+from common.data.served_turns import render_as_served  # noqa: E402
 from common.system.errors import UserError  # noqa: E402
 
 # Words that start with A must be learned, and words that start with Q must be there and not be learned.
@@ -51,7 +51,7 @@ def outcome(tokenizer, row):
     conversation, _ = parse_row(row, (), len(tokenizer))
     try:
         template = ChatTemplate(tokenizer, "tools" in row)
-        text, answers, notices = as_served(template, conversation, 10**6)
+        text, answers, notices = render_as_served(template, conversation, 10**6)
     except UserError as error:
         return "refused", str(error)
     learned = "".join(text[start:end] for start, end in answers)

@@ -81,7 +81,7 @@ def write_tokens(flags):
     """The very rows that nanoqat's scripts choose, for the peers and the scorer."""
     from transformers import AutoTokenizer
 
-    from common.data.batches import TrainingRows, chosen_rows
+    from common.data.batches import TrainingSequences, calibration_samples
     from common.data.selection import DataSettings, prepare_data
 
     tokenizer = AutoTokenizer.from_pretrained(flags.model)
@@ -93,13 +93,13 @@ def write_tokens(flags):
     def as_json(documents):
         return [{"input_ids": document.ids.tolist(), "labels": document.labels.tolist()} for document in documents]
 
-    steps = TrainingRows(data, ours.seed, flags.length, flags.batch_size)(0)
+    steps = TrainingSequences(data, ours.seed, flags.length, flags.batch_size)(0)
     count = max(flags.steps, WARM_UP_STEPS + flags.timed_steps)
     files = {
         "scored": as_json(data.eval[index] for index in range(flags.eval_size)),
         "tuning": as_json(data.eval[flags.eval_size + index] for index in range(TUNING_ROWS)),
         "tokens": {
-            "calibration": [row.tolist() for row in chosen_rows(data.train, flags.calib_size, ours.seed)],
+            "calibration": [row.tolist() for row in calibration_samples(data.train, flags.calib_size, ours.seed)],
             "steps": [as_json(document for row in next(steps)[1] for document in row) for _ in range(count)],
         },
     }

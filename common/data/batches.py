@@ -1,9 +1,10 @@
-"""From documents to the rows of a step, of an evaluation and of calibration, and to each rank's share of them.
+"""Packs documents into sequences for training and evaluation, picks calibration samples, and shares them among ranks.
 
-The rows of a step depend on the seed, the step and the global batch size alone; ranks and accumulation only decide
-who computes which of them.
+The sequences of a step depend on the seed, the step and the global batch size alone; ranks and gradient accumulation
+only decide who computes which of them.
 """
 
+import math
 from collections.abc import Iterator
 from itertools import count
 from typing import Any
@@ -16,111 +17,146 @@ from ..model.batch import Batch, Document, Row, make_batch
 from ..system.ranks import rank, world_size
 from .selection import Data, Documents
 
-_OPEN_ROWS = 32
+_OPEN_SEQUENCES = 32
 _CALIBRATION_TOKENS_PER_BATCH = 2048
-_TOKENS_PER_OPENING = 16
+_TOKENS_PER_SINK_TOKEN = 16  # attention sink samples add one token for this many of the ordinary samples
 
 
-def dealt(rows: list[Any], batch_size: int) -> list[list[Any]]:
-    """This rank's share, in batches. Every rank gets the same number of them, so some may be empty."""
-    mine, most = rows[rank() :: world_size()], -(-len(rows) // world_size())
-    return [mine[start : start + batch_size] for start in range(0, most, batch_size)]
+def batches_for_rank(items: list[Any], batch_size: int) -> list[list[Any]]:
+    """Return this rank's share of `items`, in batches. Every rank gets as many batches, so some may be empty."""
+    mine = items[rank() :: world_size()]
+    largest_share = math.ceil(len(items) / world_size())
+    return [mine[start : start + batch_size] for start in range(0, largest_share, batch_size)]
 
 
-def pack_rows(lengths: np.ndarray, order: np.ndarray, row_length: int | None) -> list[list[int]]:
-    """Each document goes whole into the first of a few recent rows that has room. No length means no packing."""
-    if row_length is None:
+def pack_documents(lengths: np.ndarray, order: np.ndarray, sequence_length: int | None) -> list[list[int]]:
+    """Pack documents into sequences, and return the indices of each sequence's documents.
+
+    This is first-fit packing: a document goes whole into the first of a few recent sequences that has room for it.
+    Without a `sequence_length`, each document is a sequence of its own.
+    """
+    if sequence_length is None:
         return [[index] for index in order.tolist()]
-    rows: list[list[int]] = []
-    room: list[int] = []
+    sequences: list[list[int]] = []
+    room: list[int] = []  # the tokens that each sequence can still take
     for index, length in zip(order.tolist(), lengths[order].tolist(), strict=True):
-        recent = range(max(len(rows) - _OPEN_ROWS, 0), len(rows))
-        row = next((row for row in recent if room[row] >= length), len(rows))
-        if row == len(rows):
-            rows.append([])
-            room.append(row_length)
-        rows[row].append(index)
-        room[row] -= length
-    return rows
+        recent = range(max(len(sequences) - _OPEN_SEQUENCES, 0), len(sequences))
+        chosen = next((candidate for candidate in recent if room[candidate] >= length), None)
+        if chosen is None:
+            chosen = len(sequences)
+            sequences.append([])
+            room.append(sequence_length)
+        sequences[chosen].append(index)
+        room[chosen] -= length
+    return sequences
 
 
 def shuffled(size: int, *seed: int) -> np.ndarray:
-    return np.random.RandomState([each % 2**32 for each in seed]).permutation(
-        size
-    )  # numpy promises never to change this generator
+    """Return a permutation of range(size). It uses RandomState, which numpy promises never to change."""
+    generator = np.random.RandomState([part % 2**32 for part in seed])
+    return generator.permutation(size)
 
 
-class TrainingRows:
-    """Calling it gives each step's rows, with the position from which a resume goes on.
+class TrainingSequences:
+    """Gives the sequences of each training step, without end.
 
-    An epoch also has a document of the model's own for each of `own_lengths`. They repeat if there are fewer.
+    Beside the user's documents, an epoch has one that the model wrote itself for each of `own_lengths`. Those repeat
+    if the model wrote fewer.
     """
 
     def __init__(
-        self, data: Data, seed: int, row_length: int | None, rows_per_step: int, own_lengths: Any = ()
+        self, data: Data, seed: int, sequence_length: int | None, sequences_per_step: int, own_lengths: Any = ()
     ) -> None:
-        self.data, self.seed, self.row_length, self.rows_per_step = data, seed, row_length, rows_per_step
+        self.data = data
+        self.seed = seed
+        self.sequence_length = sequence_length
+        self.sequences_per_step = sequences_per_step
         lengths = np.append(data.train.lengths, own_lengths).astype(np.int64)
-        self.rows = pack_rows(lengths, shuffled(len(lengths), seed), row_length)
-        self.steps_per_epoch = -(-len(self.rows) // rows_per_step)
+        self.sequences = pack_documents(lengths, shuffled(len(lengths), seed), sequence_length)
+        self.steps_per_epoch = math.ceil(len(self.sequences) / sequences_per_step)
 
     def __call__(self, position: int) -> Iterator[tuple[int, list[Row]]]:
+        """Start at `position`, and yield for each step the position to resume from after it, and its sequences."""
         return self._from_stream(position) if self.data.stream else self._from_epochs(position)
 
     def _from_epochs(self, position: int) -> Iterator[tuple[int, list[Row]]]:
+        """Shuffle the packed sequences anew in every epoch. Here a position counts steps."""
         for epoch in count(position // self.steps_per_epoch):
-            order = shuffled(len(self.rows), self.seed, epoch)
+            order = shuffled(len(self.sequences), self.seed, epoch)
             for step in range(position % self.steps_per_epoch, self.steps_per_epoch):
                 position += 1
-                chosen = order[step * self.rows_per_step : (step + 1) * self.rows_per_step]
-                yield position, [list(map(self._document, self.rows[row])) for row in chosen]
+                start = step * self.sequences_per_step
+                chosen = order[start : start + self.sequences_per_step]
+                yield position, [self._documents_of(self.sequences[index]) for index in chosen]
 
-    def _document(self, index: int) -> Document:
-        given, own = self.data.train, self.data.own
-        return given[index] if index < len(given) else own[index % len(own)]
+    def _documents_of(self, sequence: list[int]) -> list[Document]:
+        """Look up a sequence's documents. Indices past the user's documents stand for the model's own."""
+        train, own = self.data.train, self.data.own
+        return [train[index] if index < len(train) else own[index % len(own)] for index in sequence]
 
     def _from_stream(self, position: int) -> Iterator[tuple[int, list[Row]]]:
+        """Pack documents in the order in which they come. Here a position counts the rows that the stream has read."""
         assert self.data.stream
-        rows: list[Row] = []
+        sequences: list[Row] = []
         room = 0
         for next_position, document in self.data.stream(position):
             if len(document.ids) > room:
-                if len(rows) == self.rows_per_step:
-                    yield position, rows
-                    rows = []
-                rows.append([])
-                room = self.row_length or 0
-            rows[-1].append(document)
-            position, room = next_position, room - len(document.ids)
+                if len(sequences) == self.sequences_per_step:
+                    yield position, sequences
+                    sequences = []
+                sequences.append([])
+                room = self.sequence_length or 0
+            sequences[-1].append(document)
+            room -= len(document.ids)
+            position = next_position
 
 
-def evaluation_batches(documents: Documents, row_length: int | None, batch_size: int) -> tuple[int, Iterator[Batch]]:
-    mine = dealt(pack_rows(documents.lengths, np.arange(len(documents)), row_length), batch_size)
-    return len(mine), (make_batch([[documents[index] for index in row] for row in rows]) for rows in mine)
+def evaluation_batches(
+    documents: Documents, sequence_length: int | None, batch_size: int
+) -> tuple[int, Iterator[Batch]]:
+    """Return how many batches this rank evaluates, and those batches. Each document is in one rank's batches."""
+    sequences = pack_documents(documents.lengths, np.arange(len(documents)), sequence_length)
+    mine = batches_for_rank(sequences, batch_size)
+
+    def batches() -> Iterator[Batch]:
+        for batch in mine:
+            yield make_batch([[documents[index] for index in sequence] for sequence in batch])
+
+    return len(mine), batches()
 
 
-def chosen_rows(documents: Documents, size: int, seed: int) -> list[np.ndarray]:
-    return [documents[index].ids for index in shuffled(len(documents), seed)[:size].tolist()]
+def calibration_samples(documents: Documents, size: int, seed: int) -> list[np.ndarray]:
+    """Return the token ids of `size` documents, drawn at random."""
+    chosen = shuffled(len(documents), seed)[:size]
+    return [documents[index].ids for index in chosen.tolist()]
 
 
-def openings(rows: list[np.ndarray], prefix: list[int], seed: int) -> list[np.ndarray]:
-    """Many more beginnings of a text: the tokenizer's `prefix`, if it adds one, and one token drawn from the rows.
+def attention_sink_samples(samples: list[np.ndarray], prefix: list[int], seed: int) -> list[np.ndarray]:
+    """Make many very short calibration samples: the tokenizer's `prefix`, if any, and one token drawn from `samples`.
 
     A model turns its first token into an attention sink, with activations unlike any other token's, and every later
-    token attends to it. Rows give one example each, too few for a solver, which then leaves its errors just there.
+    token attends to it. An ordinary sample has only one first token. That is too few for a solver, which then leaves
+    its errors just there.
     """
-    tokens = np.concatenate(rows)
-    drawn = tokens[shuffled(len(tokens), seed)[: len(tokens) // _TOKENS_PER_OPENING // (len(prefix) + 1)]]
+    tokens = np.concatenate(samples)
+    size = len(tokens) // _TOKENS_PER_SINK_TOKEN // (len(prefix) + 1)
+    drawn = tokens[shuffled(len(tokens), seed)[:size]]
     return [np.array([*prefix, token]) for token in drawn]
 
 
-def in_batches(rows: list[np.ndarray], tokens_in_the_first: int | None = None) -> list[Tensor]:
-    """Token ids [rows, length], longest first. Only rows of one length share a batch, so no padding is observed."""
+def batch_by_length(samples: list[np.ndarray], first_batch_tokens: int | None = None) -> list[Tensor]:
+    """Stack calibration samples into batches of token ids [samples, length], longest first.
+
+    Only samples of one length share a batch, so that calibration sees no padding. `first_batch_tokens` gives the first
+    batch a size of its own.
+    """
     batches: list[list[np.ndarray]] = []
-    for ids in sorted(rows, key=lambda ids: -len(ids)):
+    for ids in sorted(samples, key=len, reverse=True):
         last = batches[-1] if batches else []
-        room = tokens_in_the_first if tokens_in_the_first and len(batches) == 1 else _CALIBRATION_TOKENS_PER_BATCH
-        if not last or len(last[0]) != len(ids) or (len(last) + 1) * len(ids) > room:
+        most_tokens = _CALIBRATION_TOKENS_PER_BATCH
+        if first_batch_tokens and len(batches) == 1:
+            most_tokens = first_batch_tokens
+        if not last or len(last[0]) != len(ids) or (len(last) + 1) * len(ids) > most_tokens:
             batches.append([])
         batches[-1].append(ids)
     return [torch.from_numpy(np.stack(batch).astype(np.int64)) for batch in batches]

@@ -1,4 +1,7 @@
-"""The rows of one file: JSON, a table, Parquet, Arrow or running text, compressed or not. Each comes with its place."""
+"""Reads the rows of one file: JSON, a table, Parquet, Arrow or running text, compressed or not.
+
+Each row comes with its *place*, which is its file and line as a message names them.
+"""
 
 import bz2
 import csv
@@ -18,7 +21,8 @@ from ..system.textfiles import detect_encoding
 from .rows import Columns, LeftOut, Passage, Remark, match_columns, unknown_columns
 
 MAX_ROW_CHARACTERS = 32_000_000
-_PASSAGE, _CONTEXT = 1 << 14, 1 << 9  # characters of a running text tokenized at once, and seen on each side of them
+_PASSAGE = 1 << 14  # the characters of a running text that are tokenized at once
+_CONTEXT = 1 << 9  # the tokenizer also sees this many on each side, so that the cuts change no token
 _BYTES_TO_DETECT = 256 << 20  # these are held in memory. A later byte that does not fit is refused with its line
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zip")
 _TOO_LONG = f"a row is longer than {MAX_ROW_CHARACTERS:,} characters. Split it, or save the file as JSON Lines."
@@ -27,6 +31,7 @@ Records = Iterator[tuple[str, Any]]  # a place, and a dict, Passage, LeftOut or 
 
 
 def kind_of(name: str) -> str:
+    """Return the suffix that tells a file's format, such as ".jsonl" for rows.jsonl.gz."""
     path = Path(name.lower())
     return Path(path.stem).suffix if path.suffix in _COMPRESSED else path.suffix
 
@@ -40,7 +45,7 @@ def numbered(name: str, rows: Any) -> Records:
 
 
 def _open(name: str) -> Any:
-    """The file's bytes, decompressed according to how they begin."""
+    """Open a file as bytes. Its first bytes, and not its name, tell whether it must be decompressed."""
     with open(name, "rb") as file:
         magic = file.read(10)
     if magic.startswith(b"\x28\xb5\x2f\xfd"):
@@ -59,21 +64,29 @@ def _open(name: str) -> Any:
     return open(name, "rb")
 
 
-def _without_fillers(value: Any) -> Any:
-    """Arrow gives every object in a column the keys of all, with nulls. Other formats of the same rows have none."""
+def _without_null_keys(value: Any) -> Any:
+    """Drop the keys whose values are null, at any depth.
+
+    Arrow gives every object in a column the keys of all the others, with nulls. The same rows in JSON have none.
+    """
     if isinstance(value, dict):
-        return {key: _without_fillers(each) for key, each in value.items() if each is not None}
+        return {key: _without_null_keys(each) for key, each in value.items() if each is not None}
     is_nested = isinstance(value, list) and value and isinstance(value[0], dict | list)
-    return list(map(_without_fillers, value)) if is_nested else value
+    return list(map(_without_null_keys, value)) if is_nested else value
 
 
-def columnar(name: str, rows: Any) -> Records:
-    """pandas writes an empty cell as NaN, which alone differs from itself."""
-    tidy = ({key: _without_fillers(cell) if cell == cell else None for key, cell in row.items()} for row in rows)
-    return numbered(name, tidy)
+def arrow_rows(name: str, rows: Any) -> Records:
+    """Number the rows that come from Parquet, Arrow or `datasets`, and make them what they would be in JSON."""
+
+    def tidy(row: dict[str, Any]) -> dict[str, Any]:
+        # pandas writes an empty cell as NaN, which alone differs from itself.
+        return {key: _without_null_keys(cell) if cell == cell else None for key, cell in row.items()}
+
+    return numbered(name, map(tidy, rows))
 
 
 def _bytes_to_detect(file: IO[bytes]) -> bytes:
+    """Read the start of a file, from which its encoding is detected."""
     content = io.BytesIO()
     while content.tell() < _BYTES_TO_DETECT and content.write(file.read(1 << 20)):
         pass
@@ -82,18 +95,19 @@ def _bytes_to_detect(file: IO[bytes]) -> bytes:
 
 
 def read_file(name: str, columns: Columns, encoding: str | None) -> Records:
+    """Yield the rows of a file. Its suffix tells the format, or else the way that its text begins."""
     with _open(name) as file:
         kind = kind_of(file.name if isinstance(file, zipfile.ZipExtFile) else name)
         if kind == ".parquet":
             import pyarrow.parquet
 
             batches = pyarrow.parquet.ParquetFile(file, pre_buffer=False).iter_batches(batch_size=256)
-            yield from columnar(name, chain.from_iterable(batch.to_pylist() for batch in batches))
+            yield from arrow_rows(name, chain.from_iterable(batch.to_pylist() for batch in batches))
             return
         if kind == ".arrow":
             import datasets
 
-            yield from columnar(name, datasets.Dataset.from_file(name))
+            yield from arrow_rows(name, datasets.Dataset.from_file(name))
             return
         if not encoding:
             fix = "If that is wrong, name its encoding, as in --encoding cp1251."
@@ -115,103 +129,137 @@ def read_file(name: str, columns: Columns, encoding: str | None) -> Records:
 
 
 def _read_running_text(name: str, head: str, file: IO[str]) -> Records:
-    before, text, line = "", head + file.readline(_PASSAGE), 1
+    """Yield a plain text in passages, each of which ends at a line end if there is one nearby."""
+    before = ""
+    text = head + file.readline(_PASSAGE)
+    line = 1
     while text:
         following = file.read(_PASSAGE) + file.readline(_PASSAGE)
         if before or following or text.strip():
             yield f"{name}, line {line}", Passage(before, text, following[:_CONTEXT])
-        before, text, line = text[-_CONTEXT:], following, line + text.count("\n")
+        line += text.count("\n")
+        before, text = text[-_CONTEXT:], following
 
 
 def _read_json(name: str, buffer: str, file: IO[str], columns: Columns) -> Records:
-    """JSON Lines, a list of rows, or objects one after another, without holding the file."""
-    decoder, gap = json.JSONDecoder(), re.compile(r"[\s,\ufeff\x1a]*")
-    opening = None if re.match(r"\s*\[.*\]\s*\n\s*\[", buffer) else re.match(r"\s*\[", buffer)
-    in_list, at = bool(opening), opening.end() if opening else 0
+    """Yield the rows of JSON Lines, of one JSON list, or of objects one after another, without holding the file."""
+    decoder = json.JSONDecoder()
+    gap = re.compile(r"[\s,\ufeff\x1a]*")
+    has_a_list_per_line = re.match(r"\s*\[.*\]\s*\n\s*\[", buffer)
+    opening = None if has_a_list_per_line else re.match(r"\s*\[", buffer)
+    in_list = bool(opening)
+    at = opening.end() if opening else 0  # how far into the buffer the rows are read
     line = 1 + buffer.count("\n", 0, at)
     while True:
         start = gap.match(buffer, at).end()  # type: ignore[union-attr]
-        line, at = line + buffer.count("\n", at, start), start
+        line += buffer.count("\n", at, start)
+        at = start
         place = f"{name}, line {line}"
         if in_list and buffer.startswith("]", at):
-            in_list, at = False, at + 1
+            in_list = False
+            at += 1
             continue
         try:
-            row, end = decoder.raw_decode(buffer, at)
+            value, end = decoder.raw_decode(buffer, at)
         except json.JSONDecodeError as error:
             # No JSON string holds a line end, so only an error in the last line may be cured by reading on.
             size = len(buffer) - at
             if buffer.find("\n", error.pos) < 0:
                 if size > MAX_ROW_CHARACTERS:
                     raise UserError(f"{place}: {_TOO_LONG}") from None
-                if more := file.read(min(max(size, 1 << 16), MAX_ROW_CHARACTERS + 1 - size)):
+                more = file.read(min(max(size, 1 << 16), MAX_ROW_CHARACTERS + 1 - size))
+                if more:
                     buffer, at = buffer[at:] + more, 0
                     continue
-            if not size and not in_list:
+            if size:
+                near = buffer[max(at, error.pos - 30) : error.pos + 10]
+                cause = f"{error.msg.removesuffix(' at')}, near {near!r}"
+            elif in_list:
+                cause = "the file ends inside a list"
+                in_list = False
+            else:
                 return
-            near = buffer[max(at, error.pos - 30) : error.pos + 10]
-            problem = f"{error.msg.removesuffix(' at')}, near {near!r}" if size else "the file ends inside a list"
-            row, end = broken(place, f"not valid JSON ({problem}). Correct or remove this row."), -1
-            in_list &= bool(size)
+            problem = f"not valid JSON ({cause}). Correct or remove this row."
         except (RecursionError, ValueError):
-            row, end = broken(place, "a value is nested too deep, or has too many digits. Remove this row."), -1
-        if end < 0:  # a reader that goes on does so with the next line
-            yield place, row
-            buffer += "" if "\n" in buffer[at:] else file.readline()
-            buffer, at, line = buffer[at:].partition("\n")[2], 0, line + 1
-            continue
-        if isinstance(row, str | list):
-            row = {"text" if isinstance(row, str) else "messages": row}
-        elif not isinstance(row, dict):
-            yield place, broken(place, f'a row must be an object such as {{"text": "..."}}, not {row!r:.60}.')
-            line, at = line + buffer.count("\n", at, end), end
-            continue
-        tables = [value for value in row.values() if isinstance(value, list) and value and isinstance(value[0], dict)]
-        if len(tables) == 1 and not _is_header(row, columns, place) and _is_header(tables[0][0], columns, place):
-            yield from numbered(name, tables[0])  # as in {"version": 1, "data": [...]}
+            problem = "a value is nested too deep, or has too many digits. Remove this row."
         else:
-            yield place, row
-        line, at = line + buffer.count("\n", at, end), end
+            yield from _rows_in_json_value(name, place, value, columns)
+            line += buffer.count("\n", at, end)
+            at = end
+            continue
+        yield place, broken(place, problem)
+        # A stream goes on after a broken row, with the next line.
+        if "\n" not in buffer[at:]:
+            buffer += file.readline()
+        buffer, at = buffer[at:].partition("\n")[2], 0
+        line += 1
+
+
+def _rows_in_json_value(name: str, place: str, row: Any, columns: Columns) -> Records:
+    """Yield a JSON value as one row, unless it only wraps the rows, as {"version": 1, "data": [...]} does."""
+    if isinstance(row, str):
+        row = {"text": row}
+    elif isinstance(row, list):
+        row = {"messages": row}
+    elif not isinstance(row, dict):
+        yield place, broken(place, f'a row must be an object such as {{"text": "..."}}, not {row!r:.60}.')
+        return
+    tables = [value for value in row.values() if isinstance(value, list) and value and isinstance(value[0], dict)]
+    if len(tables) == 1 and not _is_header(row, columns, place) and _is_header(tables[0][0], columns, place):
+        yield from numbered(name, tables[0])
+    else:
+        yield place, row
 
 
 def _is_header(names: Any, columns: Columns, place: str) -> bool:
+    """Say whether these are the column names of a row that we can learn from."""
     try:
         return bool(match_columns(tuple(names), columns)[0])
     except UserError as error:
         raise UserError(f"{place}: {error}") from None
 
 
+def _find_header(name: str, lines: list[str], columns: Columns) -> tuple[int, str, list[str]]:
+    """Find the first line with known column names. Return the number of lines above it, its delimiter and its cells."""
+    rejected = []
+    for above, line in enumerate(lines[:30]):
+        for delimiter in "\x1f,;\t|":  # the first is in no text: a lone column's commas need no quotes
+            cells = next(csv.reader([line[:_PASSAGE]], delimiter=delimiter, skipinitialspace=True), [])
+            if _is_header(cells, columns, f"{name}, line {above + 1}"):
+                return above, delimiter, cells
+            rejected.append((above, cells))
+
+    def likelihood(candidate: tuple[int, list[str]]) -> tuple[bool, bool]:
+        """Rank a line with several short names first, and an empty one last."""
+        _, cells = candidate
+        short_names = sum(0 < len(cell.split()) < 3 for cell in cells)
+        return short_names > 1, bool(cells)
+
+    above, cells = max(rejected, key=likelihood)
+    raise UserError(f"{name}, line {above + 1}: {unknown_columns(tuple(cells))}")
+
+
 def _read_table(name: str, head: str, file: IO[str], columns: Columns) -> Records:
-    """CSV or TSV. The header is the first line with known column names, and it shows the delimiter."""
+    """Yield the rows of a CSV or TSV file, whose header shows the delimiter."""
+    if not head.strip():
+        return
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     lines = io.StringIO(head + file.readline(MAX_ROW_CHARACTERS)).readlines()
-    candidates = [
-        (above, delimiter, next(csv.reader([line[:_PASSAGE]], delimiter=delimiter, skipinitialspace=True), []))
-        for above, line in enumerate(lines[:30])
-        for delimiter in "\x1f,;\t|"  # the first is in no text: a lone column's commas need no quotes
-    ]
-    found = next((each for each in candidates if _is_header(each[2], columns, f"{name}, line {each[0] + 1}")), None)
-    if not found:
-        if not head.strip():
-            return
-        # The likeliest header has several short names.
-        likely = [each for each in candidates if sum(0 < len(cell.split()) < 3 for cell in each[2]) > 1]
-        above, _, header = likely[0] if likely else next((each for each in candidates if each[2]), candidates[0])
-        raise UserError(f"{name}, line {above + 1}: {unknown_columns(tuple(header))}")
-    above, delimiter, header = found
+    above, delimiter, header = _find_header(name, lines, columns)
     if any(line.strip(",;|\t \n") for line in lines[:above]):
         yield f"{name}, line 1", LeftOut("as a title above the header")
-    row_lines: list[str] = []
+    row_lines: list[str] = []  # the lines that the reader took for the present row
 
-    def rest() -> Iterator[str]:
+    def lines_below_header() -> Iterator[str]:
         for line in chain(lines[above + 1 :], iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), "")):
             if len(line) > MAX_ROW_CHARACTERS:
                 raise csv.Error("over the limit")
             row_lines.append(line)
             yield line
 
-    reader = csv.reader(rest(), delimiter=delimiter, strict=True, skipinitialspace=f"{delimiter} " in lines[above])
-    needed = max(index for index, column in enumerate(header) if column.strip()) + 1
+    has_spaces = f"{delimiter} " in lines[above]
+    reader = csv.reader(lines_below_header(), delimiter=delimiter, strict=True, skipinitialspace=has_spaces)
+    needed = max(index for index, column in enumerate(header) if column.strip()) + 1  # up to the last named column
     while True:
         place = f"{name}, line {above + reader.line_num + 2}"
         row_lines.clear()
@@ -233,4 +281,7 @@ def _read_table(name: str, head: str, file: IO[str], columns: Columns) -> Record
             fix = f"Give it one for each column, and put quotes around any that holds {delimiter!r} or a line end."
             yield place, broken(place, f"the row has {len(cells)} cells and the header {len(header)}. {fix}")
             continue
-        yield place, LeftOut("as a repeated header") if cells == header else dict(zip(header, cells, strict=False))
+        if cells == header:
+            yield place, LeftOut("as a repeated header")
+        else:
+            yield place, dict(zip(header, cells, strict=False))

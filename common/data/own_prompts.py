@@ -1,4 +1,4 @@
-"""Beginnings for the text that a model writes for itself, across what models are used for."""
+"""Makes the prompts from which a model writes its own text: prose, other languages, code, sums, chat and tool calls."""
 
 import random
 from functools import cache
@@ -10,7 +10,7 @@ from ..system.ranks import warn
 from .chat import ChatTemplate
 from .rows import Conversation, added_prefix
 
-# Each is filled with a word of the vocabulary and with numbers, so that thousands of rows still differ.
+# Each is filled with a word of the vocabulary and with numbers, so that thousands of prompts still differ.
 _LANGUAGES = (
     "Seit {a} Jahren gilt in Deutschland|Wer mehr über {word} wissen möchte,|Depuis {a} ans, la ville de|"
     "Pour bien comprendre {word}, il faut|Hace {a} años, en un pueblo|A história de {word} começou|"
@@ -37,39 +37,52 @@ _KINDS = [None, None, _LANGUAGES, _CODE, _ARITHMETIC, _ARITHMETIC, _REQUESTS, _R
 
 
 class Prompts:
-    """For rows of `length` tokens, of which the model writes at least a quarter."""
+    """Makes prompts for documents of `length` tokens, of which the model writes at least a quarter."""
 
     def __init__(self, tokenizer: Any, length: int) -> None:
-        self.tokenizer, self.length = tokenizer, length
+        self.tokenizer = tokenizer
+        self.length = length
         self.prefix = added_prefix(tokenizer)[: length - 2]
-        self.ordinary = sorted(set(range(len(tokenizer))) - set(tokenizer.added_tokens_decoder))
+        self.ordinary = sorted(set(range(len(tokenizer))) - set(tokenizer.added_tokens_decoder))  # no special tokens
         self.template = cache(self._template)
 
-    def __call__(self, place: float, token: int) -> list[int]:
-        """`place` runs from 0 towards 1 over the rows. `token` is a random one of `ordinary`."""
-        kind, draw = _KINDS[int(place * len(_KINDS))], random.Random(f"{place} {token}")
+    def __call__(self, fraction: float, token: int) -> list[int]:
+        """Return the ids of one prompt.
+
+        `fraction` goes from 0 towards 1 over all the prompts, and picks the kind. `token` is drawn from `ordinary`.
+        """
+        kind = _KINDS[int(fraction * len(_KINDS))]
         if kind is None:
             return [*self.prefix, token]
-        words = (self.tokenizer.decode(each).strip() for each in draw.choices(self.ordinary, k=64))
+        generator = random.Random(f"{fraction} {token}")
+        words = (self.tokenizer.decode(each).strip() for each in generator.choices(self.ordinary, k=64))
         word = next((word for word in words if word.isalpha() and len(word) > 3), "garden")
-        slots = {"word": word, "Word": word.capitalize(), "a": draw.randint(12, 99), "b": draw.randint(2, 11)}
-        text = draw.choice(kind.split("|")).format(**slots)
-        tool, text = text.split(":") if kind == _TASKS else ("", text)
-        if kind in (_REQUESTS, _TASKS) and (template := self.template(bool(tool))):
+        slots = {"word": word, "Word": word.capitalize(), "a": generator.randint(12, 99), "b": generator.randint(2, 11)}
+        text = generator.choice(kind.split("|")).format(**slots)
+        tool = ""
+        if kind == _TASKS:
+            tool, text = text.split(":")
+        template = self.template(bool(tool)) if kind in (_REQUESTS, _TASKS) else None
+        if template:
             text = template.prompt(_conversation(text, tool))
         ids = self.tokenizer(text, add_special_tokens=False)["input_ids"]
-        ids = ids[len(self.prefix) :] if ids[: len(self.prefix)] == self.prefix else ids
-        return self.prefix + ids[-max(self.length * 3 // 4 - len(self.prefix), 1) :]
+        if ids[: len(self.prefix)] == self.prefix:
+            ids = ids[len(self.prefix) :]
+        most_tokens = max(self.length * 3 // 4 - len(self.prefix), 1)
+        return self.prefix + ids[-most_tokens:]
 
     def row(self, prompt: list[int], answer: list[int]) -> dict[str, list[int]]:
-        """Our words are not the model's to learn."""
-        labels = {"labels": [IGNORED] * len(prompt) + answer} if len(prompt) > len(self.prefix) + 1 else {}
-        return {"input_ids": prompt + answer, **labels}
+        """Return a prompt and its answer as a row of a data file. A prompt in our words gets no labels."""
+        row = {"input_ids": prompt + answer}
+        if len(prompt) > len(self.prefix) + 1:
+            row["labels"] = [IGNORED] * len(prompt) + answer
+        return row
 
     def _template(self, with_tools: bool) -> ChatTemplate | None:
+        """Return the model's chat template, or warn and return None if it cannot render a prompt."""
         try:
             template = ChatTemplate(self.tokenizer, with_tools)
-            template.prompt(_conversation("?", "search" * with_tools))
+            template.prompt(_conversation("?", "search" if with_tools else ""))
         except UserError:
             missing = "tool calls" if with_tools else "conversations"
             warn(f"the model's own text has no {missing}, since its chat template fails.")

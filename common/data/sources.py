@@ -1,4 +1,4 @@
-"""Where rows come from: files, folders, globs and the hub."""
+"""Finds and reads what a name in --dataset stands for: a file, a folder, a glob, or a data set on the hub."""
 
 import glob
 import os
@@ -7,13 +7,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..system.errors import Interrupted, NotFound, UserError, did_you_mean, first_line
-from .files import Records, columnar, kind_of, read_file
+from .files import Records, arrow_rows, kind_of, read_file
 from .rows import Columns
 
 _KINDS = (".jsonl", ".ndjson", ".json", ".parquet", ".arrow", ".csv", ".tsv", ".txt", ".text", ".md")
 _NOT_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.\w+)?", re.IGNORECASE)
 _SPLIT_WORDS = {"train": "train|training", "validation": "validation|valid|val|dev|eval", "test": "test|testing"}
-_HUB_NAMES = {"Daring-Anteater": "nvidia/Daring-Anteater"}
+_HIDDEN = re.compile(r"(^|/)(\.|__)")
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(:[\w.-]+)?")  # [owner/]name[:config]
+_HUB_ALIASES = {"Daring-Anteater": "nvidia/Daring-Anteater"}
 
 
 class Source(NamedTuple):
@@ -29,11 +31,14 @@ class Source(NamedTuple):
 
 
 def find_source(name: str, config: str | None, split: str | None, for_eval: bool, cache_dir: str | None) -> Source:
-    splits = (split,) if split else ("validation", "test", "*") if for_eval else ("train", "*")
-    path, note = Path(os.path.expanduser(name)), ""
+    """Work out what a name stands for, without reading its rows. Local files come before the hub."""
+    splits: tuple[str, ...] = ("validation", "test", "*") if for_eval else ("train", "*")
+    if split:
+        splits = (split,)
+    path = Path(os.path.expanduser(name))
     if path.is_dir():
         everything = sorted(file for file in path.rglob("*") if file.is_file())
-        everything = [file for file in everything if not re.search(r"(^|/)(\.|__)", str(file.relative_to(path)))]
+        everything = [file for file in everything if not _HIDDEN.search(str(file.relative_to(path)))]
         card = path / "README.md"
         if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
             return Source(str(path), "saved", *_stamp(everything), splits=splits)
@@ -43,33 +48,40 @@ def find_source(name: str, config: str | None, split: str | None, for_eval: bool
         data = [file for file in names if kind_of(file) in _KINDS]
         if not split:
             data = _without_other_splits(data, for_eval, name)
-        files = [path / file for file in _of_split(data, splits, name)]
+        files = [path / file for file in _files_of_split(data, splits, name)]
         if not files:
             raise UserError(f"The folder {name} holds no data files ({', '.join(_KINDS)}). Check the path.")
         note = f"{len(files)} of its {len(names)} files, from {files[0].name} on" if len(files) < len(names) else ""
         return Source(name, "files", *_stamp(files), splits=splits, note=note)
+
     if path.exists() and not path.is_file():
         raise UserError(f"{name} is a pipe or a device, and data is read more than once. Save it to a file.")
     matches = [path] if path.exists() else map(Path, sorted(glob.glob(str(path), recursive=True)))
-    if files := [file for file in matches if file.is_file()]:
+    files = [file for file in matches if file.is_file()]
+    if files:
         return Source(name, "files", *_stamp(files))
+
     nearby = did_you_mean(path.name, [file.name for file in path.parent.glob("*") if kind_of(file.name) in _KINDS])
-    if kind_of(name) in _KINDS or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*(:[\w.-]+)?", name):
+    if kind_of(name) in _KINDS or not _HUB_NAME.fullmatch(name):
         raise NotFound(f"There is no data file or folder {name}. Check the path.{nearby}")
     name, _, own_config = name.partition(":")
-    name = _HUB_NAMES.get(name, name)
+    name = _HUB_ALIASES.get(name, name)
     revision = _hub_revision(name, cache_dir, nearby)
     return Source(name, "hub", (), revision, f"{name}@{revision}", own_config or config, splits)
 
 
 def _stamp(files: list[Path]) -> tuple[tuple[str, ...], str, str]:
+    """Return the `files`, `version` and `stamp` of a Source that is made of these files."""
     stats = {file.resolve(): file.stat() for file in files}
     stamp = repr([(str(file), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for file, stat in stats.items()])
     return tuple(map(str, files)), f"{sum(stat.st_size for stat in stats.values())} bytes", stamp
 
 
 def _without_other_splits(names: list[str], for_eval: bool, folder: str) -> list[str]:
-    """A file belongs to the split that its path names last, as in train_test_split/test.jsonl."""
+    """Drop the training files if this is for evaluation, and otherwise the validation and test files.
+
+    A file belongs to the split that its path names last, as in train_test_split/test.jsonl.
+    """
 
     def is_for_eval(name: str) -> bool | None:
         words = re.findall(f"(?<![a-z])({'|'.join(_SPLIT_WORDS.values())})(?![a-z])", name.lower())
@@ -82,11 +94,12 @@ def _without_other_splits(names: list[str], for_eval: bool, folder: str) -> list
     return fitting or names
 
 
-def _of_split(names: list[str], splits: tuple[str, ...], folder: str) -> list[str]:
-    """A folder with train.jsonl and test.jsonl has splits, and training must not read the second."""
+def _files_of_split(names: list[str], splits: tuple[str, ...], folder: str) -> list[str]:
+    """Return the files that are named for the first of `splits` that has any, such as train.jsonl for "train"."""
     for split in splits:
         word = re.compile(f"(?<![a-z])({_SPLIT_WORDS.get(split, re.escape(split))})(?![a-z])", re.IGNORECASE)
-        if chosen := [name for name in names if split == "*" or word.search(name)]:
+        chosen = [name for name in names if split == "*" or word.search(name)]
+        if chosen:
             return chosen
     if names:
         raise UserError(f"No file in {folder} is named for the split {splits[0]!r}. It has {', '.join(names[:8])}.")
@@ -94,7 +107,10 @@ def _of_split(names: list[str], splits: tuple[str, ...], folder: str) -> list[st
 
 
 def _hub_revision(name: str, cache_dir: str | None, nearby: str) -> str:
-    """The newest commit; without the hub, the one last seen, so that a login node can prepare an offline job."""
+    """Return a data set's newest commit, or the one last seen if the hub is out of reach.
+
+    That lets a login node prepare the data for a job that has no network.
+    """
     import huggingface_hub as hub
 
     try:
@@ -113,11 +129,11 @@ def _hub_revision(name: str, cache_dir: str | None, nearby: str) -> str:
 
 
 def read_source(source: Source, columns: Columns, encoding: str | None, cache_dir: str | None, lazily: bool) -> Records:
-    """`lazily` reads from the hub as rows are needed, instead of downloading all first."""
+    """Yield the rows of a source. With `lazily`, the hub's are fetched as they are needed, and not all at first."""
     name = source.name
     try:
         if source.kind != "files":
-            yield from columnar(name, _load_dataset(source, cache_dir, lazily).with_format(None))
+            yield from arrow_rows(name, _load_dataset(source, cache_dir, lazily).with_format(None))
             return
         for name in source.files:
             yield from read_file(name, columns, encoding)
@@ -125,26 +141,31 @@ def read_source(source: Source, columns: Columns, encoding: str | None, cache_di
         raise
     except Exception as error:  # decompressors, Arrow and datasets have errors of their own for damaged input
         problem = " ".join(str(error.__cause__ or error).split()).rstrip(".")
-        fix = "Check that it is whole and readable"
-        fix = fix if source.kind == "files" else "Check it, and --dataset_config and --dataset_split"
+        if source.kind == "files":
+            fix = "Check that it is whole and readable"
+        else:
+            fix = "Check it, and --dataset_config and --dataset_split"
         raise UserError(f"Cannot read {name}: {problem:.600}. {fix}.") from None
 
 
 def _load_dataset(source: Source, cache_dir: str | None, lazily: bool) -> Any:
+    """Load the source's split with the `datasets` library."""
     import datasets
 
     if source.kind == "saved":
         splits = datasets.load_from_disk(source.name)
         splits = splits if isinstance(splits, dict) else {"train": splits}
     else:
-        options = {"name": source.config, "cache_dir": cache_dir}
-        options["revision"] = source.version or None if source.kind == "hub" else None
+        revision = source.version if source.kind == "hub" and source.version else None
+        options = {"name": source.config, "cache_dir": cache_dir, "revision": revision}
         if re.search(r"[\[+]", source.splits[0]):  # as in train[:10%]
             return datasets.load_dataset(source.name, split=source.splits[0], **options)
         streaming = source.kind == "repository" or (lazily and not datasets.config.HF_HUB_OFFLINE)
         splits = datasets.load_dataset(source.name, streaming=streaming, **options)
     for split in source.splits:
-        if split in splits or (split == "*" and len(splits) == 1):
-            return splits[split if split in splits else next(iter(splits))]
+        if split in splits:
+            return splits[split]
+        if split == "*" and len(splits) == 1:
+            return next(iter(splits.values()))
     fix = "Name one with --dataset_split or --eval_split."
     raise UserError(f"{source.name} has no split {source.splits[0]!r}, only {', '.join(map(str, splits))}. {fix}")

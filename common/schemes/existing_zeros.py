@@ -3,7 +3,8 @@
 from torch import Tensor
 
 _LEAST_ZEROS = 0.05  # a dense layer has next to no exact zeros
-_ROWS_TO_SAMPLE, _GROUP = 64, 32
+_ROWS_TO_SAMPLE = 64
+_GROUP = 32
 
 
 def has_zeros(weight: Tensor) -> bool:

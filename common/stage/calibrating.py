@@ -13,7 +13,7 @@ from torch import Tensor
 from ..calibration.blocks import Findings, calibrate_blocks, with_findings
 from ..calibration.layers import Calibration
 from ..calibration.rehearsal import rehearse
-from ..data.batches import chosen_rows, in_batches, openings
+from ..data.batches import attention_sink_samples, batch_by_length, calibration_samples
 from ..data.rows import added_prefix
 from ..model.experts import is_routed_expert
 from ..quant.plan import Plan, Reader
@@ -103,8 +103,8 @@ def calibration_rows(run: Run, unseen: bool = False) -> list[np.ndarray]:
     size, documents = run.flags.calib_size, run.data.for_calibration
     if unseen and len(run.data.calibration):
         documents = run.data.train
-    rows = chosen_rows(documents, size * (1 + unseen), run.flags.seed)[-size:]
-    return rows + chosen_rows(run.data.own, run.flags.own_rows_beside(sum(map(len, rows))), run.flags.seed)
+    rows = calibration_samples(documents, size * (1 + unseen), run.flags.seed)[-size:]
+    return rows + calibration_samples(run.data.own, run.flags.own_rows_beside(sum(map(len, rows))), run.flags.seed)
 
 
 def _batches(run: Run, how: Calibration) -> list[Tensor]:
@@ -113,10 +113,10 @@ def _batches(run: Run, how: Calibration) -> list[Tensor]:
     flags, rows = run.flags, calibration_rows(run)
     if (count := len(run.data.for_calibration)) < flags.calib_size:
         say(f"--calib_size {flags.calib_size} is lowered to {count}, the rows that there are.")
-    more = openings(rows, added_prefix(run.input.tokenizer), flags.seed) if how.solves_codes else []
+    more = attention_sink_samples(rows, added_prefix(run.input.tokenizer), flags.seed) if how.solves_codes else []
     # The first batch is run many times, to find out how a block is built. It must reach every expert.
     has_experts = any(map(is_routed_expert, run.input.sites))
-    return in_batches(rows + more, None if has_experts else _TOKENS_TO_PROBE)
+    return batch_by_length(rows + more, None if has_experts else _TOKENS_TO_PROBE)
 
 
 def _findings(run: Run) -> list[Findings]:

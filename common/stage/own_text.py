@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ..data.batches import dealt
+from ..data.batches import batches_for_rank
 from ..data.own_prompts import Prompts
 from ..model.language_model import LanguageModel
 from ..model.sampling import Sampling, sample_tokens
@@ -49,7 +49,7 @@ def _write_rows(model: LanguageModel, prompts: Prompts, rows: dict[str, int], se
     jobs = [(split, start) for split in rows for start in range(0, rows[split], _ROWS_AT_ONCE)]
     how = Sampling(prompts.length, prompts.length, vocabulary=len(prompts.tokenizer))
     done: dict[Any, str] = {}
-    turns = dealt(jobs, 1)
+    turns = batches_for_rank(jobs, 1)
     with progress_bar("writing text", len(turns) * prompts.length) as progress:
         for turn, mine in enumerate(turns, 1):
             split, start = (mine or jobs)[0]

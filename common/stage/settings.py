@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..calibration.layers import SOLVERS, Calibration
-from ..data.batches import TrainingRows, shuffled
+from ..data.batches import TrainingSequences, shuffled
 from ..data.rows import added_prefix
 from ..data.selection import Data
 from ..model.architecture import text_size
@@ -182,10 +182,12 @@ def with_rate_in_cells(
     return flags.having(cells_a_step=weight_rate_in_cells(training.steps))
 
 
-def training_rows(flags: Settings, data: Data) -> TrainingRows:
+def training_rows(flags: Settings, data: Data) -> TrainingSequences:
     """Own text is mixed in only where a teacher says what to learn from it."""
     own = flags.own_rows_beside(int(data.train.lengths.sum())) if flags.teacher_model else 0
-    return TrainingRows(data, flags.seed, flags.row_length, flags.global_batch_size, np.full(own, flags.own_length))
+    return TrainingSequences(
+        data, flags.seed, flags.row_length, flags.global_batch_size, np.full(own, flags.own_length)
+    )
 
 
 def calibration_for(

@@ -12,7 +12,7 @@ from typing import Any, cast
 
 import yaml
 
-from ..data.selection import Data, Documents, describe_row
+from ..data.selection import Data, Documents, describe_document
 from ..quant.plan import Plan
 from ..schemes.budget import squared_error, with_formats
 from ..schemes.modifiers import StageRecipe, settings_from
@@ -97,7 +97,7 @@ def open_run(script_flags: ModelFlags, recipe: StageRecipe | None = None) -> Run
         say("\n".join(notices))
     if flags.dry_run:
         if documents := run.data.for_calibration:
-            say(f"\nThe first row:\n{describe_row(documents[0], run.input.tokenizer)}\n")
+            say(f"\nThe first row:\n{describe_document(documents[0], run.input.tokenizer)}\n")
         say(describe_needs(run))
         warn_if_disk_is_short(run)
         say("That was --dry_run: no weights were loaded, and nothing was written to --output_dir.")

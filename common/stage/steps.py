@@ -9,7 +9,7 @@ from typing import Any, cast
 import torch
 from torch.optim import Optimizer
 
-from ..data.batches import dealt
+from ..data.batches import batches_for_rank
 from ..model.architecture import find_blocks
 from ..model.language_model import LanguageModel
 from ..model.losses import distillation_loss, label_loss
@@ -87,7 +87,10 @@ def steps(
     evidence = Evidence(run, model, teacher, _objective(run, model, teacher, loss) if how.steps else None)
     evaluation = evidence.measure if flags.do_eval else None
     with run.working(), closing(Log(run, keep_until=progress.step or -1)) as log:
-        rows = ((after, dealt(each, flags.per_device_train_batch_size)) for after, each in order(progress.position))
+        rows = (
+            (after, batches_for_rank(each, flags.per_device_train_batch_size))
+            for after, each in order(progress.position)
+        )
         loop = training_steps(model, optimizers, rows, how, progress, log.write, evaluation, checkpoints)
         try:
             while True:

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from common.calibration.reconstruction import gains_to_the_stream
 from common.calibration.sweep import Sweep
-from common.data.batches import in_batches, openings
+from common.data.batches import attention_sink_samples, batch_by_length
 from common.system.device import device
 
 ALIKE = ("--eval_size", 24, "--own_text_share", 0)  # so that both algorithms see the same text
@@ -140,11 +140,11 @@ def test_every_row_is_in_one_batch_and_openings_begin_as_texts_do(seed):
     rng = np.random.RandomState(seed)
     rows = [rng.randint(5, 99, size) for size in rng.choice([3, 40, 41, 700], rng.randint(2, 900))]
     prefix = [1] * (seed % 2)
-    extra = openings(rows, prefix, seed)
+    extra = attention_sink_samples(rows, prefix, seed)
     assert all(row[:-1].tolist() == prefix and row[-1] >= 5 for row in extra)
     assert sum(map(len, extra)) == pytest.approx(sum(map(len, rows)) / 16, abs=2)
 
-    batches = in_batches(rows + extra, 256)
+    batches = batch_by_length(rows + extra, 256)
     assert batches[0].numel() <= max(256, *map(len, rows))
     assert sorted(row for batch in batches for row in batch.tolist()) == sorted(row.tolist() for row in rows + extra)
 

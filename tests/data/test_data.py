@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, models, normalizers, processors, trainers
 from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
 from common.data import tokenizing
-from common.data.selection import DataSettings, describe_row, prepare_data
+from common.data.selection import DataSettings, describe_document, prepare_data
 from common.system import ranks
 from common.system.errors import Interrupted, UserError
 from common.system.files import cache_folder
@@ -31,7 +31,7 @@ def from_rows(folder, rows, **flags):
 
 
 def shown(documents, tokenizer=TOKENIZER):
-    return [describe_row(document, tokenizer) for document in documents]
+    return [describe_document(document, tokenizer) for document in documents]
 
 
 def numbered(path, size, kind=5):

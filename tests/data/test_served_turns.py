@@ -5,7 +5,7 @@ import json
 import pytest
 import tiny
 
-from common.data.selection import DataSettings, describe_row, prepare_data
+from common.data.selection import DataSettings, describe_document, prepare_data
 from common.system.errors import UserError
 
 TURNS = (
@@ -28,7 +28,7 @@ def read(tmp_path, source, row, stops=("<end>",), **settings):
     tokenizer.add_tokens(["<end>", "<user>", "<tool>", "<assistant>", "<call>", "<done>"], special_tokens=True)
     how = DataSettings([str(tiny.write_jsonl(tmp_path / "rows.jsonl", [row]))], do_eval=False, **settings)
     data = prepare_data(how, tokenizer, len(tokenizer), tokenizer.convert_tokens_to_ids(list(stops)))
-    return describe_row(data.train[0], tokenizer), data.summary
+    return describe_document(data.train[0], tokenizer), data.summary
 
 
 @pytest.mark.parametrize(
