@@ -34,21 +34,21 @@ def test_every_prompt_leaves_room_whatever_the_template(template, length, capsys
     assert ("chat template fails" in capsys.readouterr().err) == ("raise" in (template or ""))
 
 
+def run_counting_tokens(model, data, out, *flags):
+    """Run qad.py. Return what it printed, and how many tokens of the user's text and of its own it trained on."""
+    count = f"""given = sum(len(each.ids) for each in batch.documents if each.source == {str(data)!r})
+            own = sum(len(each.ids) for each in batch.documents) - given
+            step.record(terms | dict(given=given, own=own))"""
+    result = run(copy_of("qad.py", out.parent, ("step.record(terms)", count)), *arguments(model, data, out, *flags))
+    return result.stdout, *(sum(line[name] for line in log(out)) for name in ("given", "own"))
+
+
 def test_own_text_takes_its_share_of_an_epoch_and_no_row_of_the_users_is_lost(llama, much_text, tmp_path):
-    count = """
-            for document in batch.documents:
-                terms[document.source == str(flags.dataset[0])] += len(document.ids)
-            step.record({"loss": terms["loss"], "given": terms[True], "own": terms[False]})"""
-    zeros = (
-        "terms = loss(run, student, teacher, batch)",
-        "terms = loss(run, student, teacher, batch) | {True: 0, False: 0}",
-    )
-    script = copy_of("qad.py", tmp_path, zeros, ("\n            step.record(terms)", count))
     flags = ("--quant_cfg", "INT4_W", "--calib_algorithm", "max", "--train_size", 300, "--do_eval", "false")
-    result = run(script, *arguments(llama, much_text, tmp_path / "out", *flags, "--per_device_train_batch_size", 64))
-    given, own = (sum(line[name] for line in log(tmp_path / "out")) for name in ("given", "own"))
+    flags += ("--per_device_train_batch_size", 64)
+    said, given, own = run_counting_tokens(llama, much_text, tmp_path / "out", *flags)
     assert given == 300 * 32 and own / (own + given) == pytest.approx(0.25, abs=0.01)
-    assert "own text is up to 25% of the tokens" in result.stdout
+    assert "own text is up to 25% of the tokens" in said
 
 
 def test_qat_distils_on_its_own_text_and_learns_the_labels_of_any_other(llama, text, tmp_path):
@@ -77,8 +77,8 @@ def test_more_ranks_do_not_take_steps_from_the_demo(flags, steps, llama, tmp_pat
 
 def test_a_mixed_run_resumes_exactly_without_the_cache(llama, much_text, tmp_path):
     flags = ("--quant_cfg", "INT4_W", "--train_size", 40, "--do_eval", "false", "--max_steps", 6, "--save_steps", 1)
-    for name, share in (("whole", 0.5), ("none", 0)):
-        stage("qad", llama, much_text, tmp_path / name, *flags, "--own_text_share", share)
+    _, given, own = run_counting_tokens(llama, much_text, tmp_path / "whole", *flags, "--own_text_share", 0.5)
+    assert given and own
     job = start("qad", llama, much_text, tmp_path / "killed", *flags, "--own_text_share", 0.5)
     job.wait_until((tmp_path / "killed/checkpoint-2").exists)
     job.kill()
@@ -87,7 +87,7 @@ def test_a_mixed_run_resumes_exactly_without_the_cache(llama, much_text, tmp_pat
     assert json.loads(rows[-1])["labels"][:48] == [-100] * 48 and "labels" not in rows[0]  # a request, and prose
     again = ("--own_text_share", 0.5, "--cache_dir", tmp_path / "empty")
     assert "writing text" not in stage("qad", llama, much_text, tmp_path / "killed", *flags, *again).stderr
-    assert not differing(tmp_path / "whole", tmp_path / "killed") and differing(tmp_path / "whole", tmp_path / "none")
+    assert not differing(tmp_path / "whole", tmp_path / "killed")
 
 
 def test_calibration_on_narrow_text_keeps_more_of_other_text_with_its_own(llama, tmp_path):
