@@ -21,6 +21,7 @@ from common.data.batches import evaluation_batches
 from common.data.selection import DataSettings, prepare_data
 from common.model.language_model import Head
 from common.model.losses import sum_over_tokens
+from common.quant.packing import bits_per_weight
 from common.stage.flags import Settings
 from common.stage.models import load_frozen
 from common.storage.hub import Access
@@ -93,7 +94,7 @@ def main():
         figures = [f"{kl(folder):#.3g}" for folder in make_stages(asked, scheme)]
         stored = open_model(str(asked.folder / scheme / "rounded"), Access())
         shapes = [(stored.sites[name].shape, spec) for name, spec in stored.plan.weights.items()]
-        bits = sum(math.prod(shape) * spec.bits_per_weight(shape) for shape, spec in shapes)
+        bits = sum(math.prod(shape) * bits_per_weight(spec, shape) for shape, spec in shapes)
         bits /= sum(math.prod(shape) for shape, _ in shapes)
         print(f"| `{scheme}` | {bits:.2f} | {' | '.join(figures)} |", flush=True)
 

@@ -32,12 +32,12 @@ import compare  # noqa: E402
 import tiny  # noqa: E402
 import torch  # noqa: E402
 
-from common.model.attention import Boundaries, attend_in_pieces  # noqa: E402
-from common.quant.quantizers import quantize_input, quantize_weight  # noqa: E402
-from common.quant.solvers import find_scales  # noqa: E402
+from common.model.attention_kernels import Boundaries, attend_by_kernel, attend_in_pieces  # noqa: E402
+from common.quant.quantizers import fake_quantize_activations, fake_quantize_weight  # noqa: E402
+from common.quant.scale_search import find_scales  # noqa: E402
 from common.schemes.presets import ACTIVATION_FORMATS, WEIGHT_FORMATS  # noqa: E402
 from common.system.compiling import run_fused, set_compiling  # noqa: E402
-from common.system.device import attend_by_kernel, device  # noqa: E402
+from common.system.device import device  # noqa: E402
 
 IS_TINY = device().type == "cpu"
 LLAMA_1B = {"vocab_size": 128256, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
@@ -106,10 +106,10 @@ WEIGHTS = {name: spec for name, spec in WEIGHT_FORMATS.items() if not spec.grid.
 
 
 def in_every_format(tensor, scales):
-    weights = [quantize_weight(tensor, spec, *scales[name]) for name, spec in WEIGHTS.items()]
+    weights = [fake_quantize_weight(tensor, spec, *scales[name]) for name, spec in WEIGHTS.items()]
     outer = tensor.new_full((1,), 2.0**-8)
     return weights + [
-        quantize_input(tensor, s, outer if s.is_calibrated_input else None) for s in ACTIVATION_FORMATS.values()
+        fake_quantize_activations(tensor, s, outer if s.has_static_scale else None) for s in ACTIVATION_FORMATS.values()
     ]
 
 

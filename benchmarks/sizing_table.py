@@ -6,7 +6,7 @@ python -m benchmarks.sizing_table
 import torch
 from transformers import AutoConfig
 
-from common.model.architecture import find_sites
+from common.model.architecture import describe_layers
 from common.quant.formats import Spec
 from common.quant.plan import Adapter, Plan
 from common.stage.flags import Settings
@@ -36,7 +36,7 @@ def main() -> None:
     for name, (settings, shape, ranks) in MODELS.items():
         config = AutoConfig.for_model(**settings, **dict(zip(SHAPE, shape, strict=True)), dtype=torch.bfloat16)
         model = empty_model(config, Access())
-        sites = find_sites(model)
+        sites = describe_layers(model)
         weights = {layer: Spec("INT4", "group", 128) for layer, site in sites.items() if site.role == "projection"}
         needs = []
         for trains, distils, adapts, packed in MODES.values():

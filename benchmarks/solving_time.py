@@ -14,11 +14,11 @@ import common  # isort: skip
 import torch
 
 import calibrate
-from common.calibration import layers
+from common.calibration import distributing
 from common.system.device import device
 from common.system.ranks import gather
 
-compress_layers, seconds = layers.compress_layers, []
+compress_layers, seconds = distributing.compress_layers, []
 
 
 def now():
@@ -35,7 +35,7 @@ def timed(*arguments):
 
 
 def main():
-    layers.compress_layers = timed
+    distributing.compress_layers = timed
     calibrate.main()
     common.say(f"Seconds of solving: {gather(sum(seconds))}")
 

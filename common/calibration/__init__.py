@@ -1,1 +1,1 @@
-"""The block-by-block sweep, and what it does to a block."""
+"""Calibration and one-shot pruning: choose a model's scales, codes and masks from a little text, block by block."""

@@ -1,7 +1,8 @@
-"""Smoothing: divide a layer's input by factors, and multiply its columns by them.
+"""Smoothing, as in SmoothQuant and AWQ: divide a layer's input by factors [K], and multiply its columns by them.
 
-The division is folded into whatever produces that input, so the export needs nothing extra. That producer is found
-by trying, not from a table of architectures: a fold is right if it leaves every output of the block as it was.
+The layer's output stays the same, but outliers move from the activations into the weights. The division is folded into
+whatever produces that input, so an export needs nothing extra. We find that producer by trying, and not from a table of
+architectures: a fold is right if it leaves every output of the block as it was.
 """
 
 from collections.abc import Callable, Iterator
@@ -15,16 +16,15 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from ..model.projection import Projection
-from ..quant.quantizers import quantize_weight
-from ..quant.solvers import find_scales
+from ..quant.quantizers import fake_quantize_weight
+from ..quant.scale_search import find_scales
 from ..system.device import device
 from ..system.ranks import on_main
-from .sweep import Group, InputStatistics, Sweep
+from .block_runner import BlockRunner
+from .observers import ActivationStatistics, LayerGroup
 
-Factors = Callable[[list[Projection], InputStatistics], Tensor]
-# How many times the median an input's largest value may be, by its bits. Coarser inputs hand more over to the weights.
-_TOLERATED = {None: 6.0, 8: 2.0, 4: 0.5}
-_MOST_BALANCING = 2  # an input that is quiet on this text may not be on another
+ChooseFactors = Callable[[list[Projection], ActivationStatistics], Tensor]
+_MAX_BALANCING = 2  # an input that is quiet on this text may not be on another
 
 
 class Producer(NamedTuple):
@@ -32,79 +32,112 @@ class Producer(NamedTuple):
     offset: float = 0.0  # Gemma's norms multiply by 1 + weight
 
 
-def smooth(sweep: Sweep, groups: list[Group], statistics: list[InputStatistics], choose: Factors) -> list[str]:
-    """Returns the layers that wanted factors, and whose input has no producer to fold them into."""
-    block, left = sweep.blocks[sweep.index], list[str]()
+def smooth(
+    runner: BlockRunner, groups: list[LayerGroup], statistics: list[ActivationStatistics], choose: ChooseFactors
+) -> list[str]:
+    """Smooths each group that is quantized. Returns the layers whose input has no producer to fold the factors into."""
+    block = runner.blocks[runner.index]
+    not_smoothed: list[str] = []
 
-    def plan(layers: list[Projection], seen: InputStatistics) -> tuple[Producer | None, Tensor] | None:
-        factors = choose(layers, seen)
-        return None if (factors == 1).all() else (find_producer(sweep, layers), factors.cpu())
+    def decide(layers: list[Projection], observed: ActivationStatistics) -> tuple[Producer | None, Tensor] | None:
+        factors = choose(layers, observed)
+        if (factors == 1).all():
+            return None
+        return find_producer(runner, layers), factors.cpu()
 
-    for group, seen in zip(groups, statistics, strict=True):
+    for group, observed in zip(groups, statistics, strict=True):
         layers = list(group.values())
-        if any(layer.spec or layer.input_spec for layer in layers) and (found := on_main(partial(plan, layers, seen))):
-            if found[0]:
-                fold(block, found[0], layers, found[1].to(device()))
-            else:
-                left += group
-    return left
+        if not any(layer.spec or layer.input_spec for layer in layers):
+            continue
+        decision = on_main(partial(decide, layers, observed))
+        if decision is None:
+            continue
+        producer, factors = decision
+        if producer:
+            fold(block, producer, layers, factors.to(device()))
+        else:
+            not_smoothed.extend(group)
+    return not_smoothed
 
 
-def balanced_factors(layers: list[Projection], seen: InputStatistics) -> Tensor:
-    """Outliers first. Then a column whose weights are small or whose input is strong gets more of its scale's range."""
-    factors, weights = _outlier_factors(layers, seen), [layer.weight for layer in layers if layer.spec]
-    if not weights or layers[0].kind == "expert":  # each of those sees few tokens
-        return factors
-    columns = sum(F.normalize(weight.float(), dim=-1).square().sum(-2) for weight in weights) ** 0.5 * factors
-    inputs = seen.squares.sqrt() / factors
-    return factors * _centred(inputs**0.25 / columns**0.5).clamp(1 / _MOST_BALANCING, _MOST_BALANCING)
+# Choosing the factors
 
 
-def _outlier_factors(layers: list[Projection], seen: InputStatistics) -> Tensor:
-    """The weights take half of an outlier's excess, in logarithms.
-
-    Even unquantized inputs gain: an attention sink's huge ones magnify their columns' rounding errors.
-    """
-    bits = min((layer.input_spec.grid.bits for layer in layers if layer.input_spec), default=None)
-    median = seen.largest.sort(-1).values[..., seen.largest.shape[-1] // 2, None]
-    excess = seen.largest / (median * _TOLERATED[bits and (8 if bits > 4 else 4)])
-    return excess.nan_to_num(1, 1).clamp(1, 2**14).sqrt()
+def smoothquant_factors(strength: float, layers: list[Projection], statistics: ActivationStatistics) -> Tensor:
+    """Returns the factors of SmoothQuant (Xiao et al., 2022): max|x| ** alpha / max|w| ** (1 - alpha)."""
+    column_absmax = torch.stack([layer.weight.abs().amax(-2) for layer in layers]).amax(0).float()
+    return _centred(statistics.absmax**strength / column_absmax ** (1 - strength))
 
 
-def smoothquant_factors(strength: float, layers: list[Projection], seen: InputStatistics) -> Tensor:
-    """Xiao et al."""
-    columns = torch.stack([layer.weight.abs().amax(-2) for layer in layers]).amax(0).float()
-    return _centred(seen.largest**strength / columns ** (1 - strength))
-
-
-def awq_factors(layers: list[Projection], seen: InputStatistics) -> Tensor:
-    """Lin et al.: the power of the inputs' mean magnitudes that leaves the least error in the rounded outputs."""
-    assert seen.hessian is not None
-    best, least = torch.ones_like(seen.magnitudes), torch.full_like(seen.count, torch.inf)
+def awq_factors(layers: list[Projection], statistics: ActivationStatistics) -> Tensor:
+    """Returns the factors of AWQ (Lin et al., 2023): the power of mean|x| that leaves the least output error."""
+    assert statistics.hessian is not None
+    best = torch.ones_like(statistics.sum_of_magnitudes)
+    least_error = torch.full_like(statistics.count, torch.inf)
     for power in torch.arange(0, 1, 0.1).tolist():
-        factors, error = _centred(seen.magnitudes**power), torch.zeros_like(least)
+        factors = _centred(statistics.sum_of_magnitudes**power)
+        error = torch.zeros_like(least_error)
         for layer in layers:
             if layer.spec:
                 scaled = (layer.weight * factors[..., None, :]).to(layer.dtype)
-                rounded = quantize_weight(scaled, layer.spec, *find_scales(scaled, layer.spec, None)[:2])
-                change = rounded / factors[..., None, :] - layer.weight
-                error += (change @ seen.hessian * change).sum((-2, -1))[..., None]
-        best, least = torch.where(error < least, factors, best), torch.minimum(error, least)
+                scales = find_scales(scaled, layer.spec, None)
+                quantized = fake_quantize_weight(scaled, layer.spec, scales.scale, scales.zero_point)
+                change = quantized / factors[..., None, :] - layer.weight
+                error += (change @ statistics.hessian * change).sum((-2, -1))[..., None]
+        best = torch.where(error < least_error, factors, best)
+        least_error = torch.minimum(error, least_error)
     return best
 
 
+def balanced_factors(layers: list[Projection], statistics: ActivationStatistics) -> Tensor:
+    """Returns the factors that reconstruction uses. They first shrink outliers in the activations.
+
+    They then enlarge each column whose weights are small or whose input is large, so that it is rounded more finely.
+    """
+    factors = _outlier_factors(layers, statistics)
+    weights = [layer.weight for layer in layers if layer.spec]
+    if not weights or layers[0].kind == "expert":  # an expert sees too few tokens for more
+        return factors
+    column_sizes = sum(F.normalize(weight.float(), dim=-1).square().sum(-2) for weight in weights) ** 0.5 * factors
+    input_sizes = statistics.sum_of_squares.sqrt() / factors
+    return factors * _centred(input_sizes**0.25 / column_sizes**0.5).clamp(1 / _MAX_BALANCING, _MAX_BALANCING)
+
+
+def _outlier_factors(layers: list[Projection], statistics: ActivationStatistics) -> Tensor:
+    """Returns the square root of how far each input's largest value exceeds what is tolerated, and at least 1.
+
+    Even unquantized activations gain: an attention sink's huge ones magnify their columns' rounding errors.
+    """
+    bits = min((layer.input_spec.grid.bits for layer in layers if layer.input_spec), default=None)
+    if bits is None:
+        tolerated = 6.0  # times the median. The coarser the activations are, the more the weights take over.
+    elif bits > 4:
+        tolerated = 2.0
+    else:
+        tolerated = 0.5
+    absmax = statistics.absmax
+    median = absmax.sort(-1).values[..., absmax.shape[-1] // 2, None]
+    excess = absmax / (median * tolerated)
+    return excess.nan_to_num(1, 1).clamp(1, 2**14).sqrt()
+
+
 def _centred(factors: Tensor) -> Tensor:
-    """Around 1, and bounded. Dead inputs and columns, which give 0 or infinity, are left as they are."""
+    """Scales factors to a geometric mean of 1, and bounds them. Dead inputs and columns (0 or infinity) get 1."""
     logs = factors.log()
     alive = logs.isfinite()
     centre = logs.where(alive, 0).sum(-1, keepdim=True) / alive.sum(-1, keepdim=True).clamp(min=1)
     return (logs - centre).where(alive, 0).clamp(-7, 7).exp()
 
 
+# Folding them into the model
+
+
 def fold(block: nn.Module, producer: Producer, layers: list[Projection], factors: Tensor) -> None:
+    """Divides the producer's output by `factors`, and multiplies the layers' columns by them."""
     source: Any = block.get_submodule(producer.name)
     width = factors.shape[-1]
-    weight, bias = source.weight, getattr(source, "bias", None)
+    weight = source.weight
+    bias = getattr(source, "bias", None)
     if isinstance(source, Projection):
         weight[..., -width:, :] /= factors[..., None]
     else:
@@ -117,48 +150,57 @@ def fold(block: nn.Module, producer: Producer, layers: list[Projection], factors
         layer.weight *= factors[..., None, :]
 
 
-def find_producer(sweep: Sweep, layers: list[Projection]) -> Producer | None:
-    block = sweep.blocks[sweep.index]
+def find_producer(runner: BlockRunner, layers: list[Projection]) -> Producer | None:
+    """Returns the module that factors for these layers' input can be folded into, or None if there is none."""
+    block = runner.blocks[runner.index]
     *experts, _, width = layers[0].shape
-    trial = 2.0 ** (torch.arange(width, device=layers[0].weight.device) % 3 - 1).expand(*experts, width)
-    before, left_before = _all_outputs(sweep), _left_for_later(sweep)
+    trial_factors = 2.0 ** (torch.arange(width, device=layers[0].weight.device) % 3 - 1).expand(*experts, width)
+    before = _all_outputs(runner)
+    side_outputs_before = _side_outputs(runner)
     if layers[0] not in before:  # an expert that these tokens miss would not show that a fold is wrong
         return None
+
     for producer in _candidates(block, layers, list(before)):
         source = block.get_submodule(producer.name)
-        touched = [p for module in (source, *layers) for p in module.state_dict(keep_vars=True).values()]
-        saved = [parameter.clone() for parameter in touched]
-        fold(block, producer, layers, trial)
-        after = _all_outputs(sweep)
-        for parameter, value in zip(touched, saved, strict=True):
-            parameter.copy_(value)
-        # Every matrix product too, since the residual stream can hide a wrong one.
+        touched: list[Tensor] = []
+        for module in (source, *layers):
+            touched += module.state_dict(keep_vars=True).values()
+        saved = [tensor.clone() for tensor in touched]
+        fold(block, producer, layers, trial_factors)
+        after = _all_outputs(runner)
+        for tensor, value in zip(touched, saved, strict=True):
+            tensor.copy_(value)
+
+        # Every matrix product is compared too, since the residual stream can hide a wrong one.
         compared = [each for each in before if each is block or (each is not source and each.weight.ndim != 1)]
         pairs = [(after.get(module, before[module][:0]), before[module]) for module in compared]
-        pairs += zip(_left_for_later(sweep), left_before, strict=True)
+        pairs += zip(_side_outputs(runner), side_outputs_before, strict=True)
         if all(now.shape == was.shape and (now - was).norm() <= 0.03 * was.norm() for now, was in pairs):
             return producer
     return None
 
 
 def _candidates(block: nn.Module, layers: list[Projection], called: list[Any]) -> Iterator[Producer]:
-    """The latest first, since each costs a pass."""
+    """Yields the modules of a fitting shape that are called before these layers. The latest comes first."""
     *experts, _, width = layers[0].shape
     names = {module: name for name, module in block.named_modules()}
-    for module in reversed(list(takewhile(lambda each: each not in layers, called))):
+    earlier = list(takewhile(lambda module: module not in layers, called))
+    for module in reversed(earlier):
         if isinstance(module, Projection):
             if list(module.shape[:-2]) == experts and module.shape[-2] >= width:
                 yield Producer(names[module])
         elif module is not block and module.weight.shape == (width,) and not experts:
-            yield from (Producer(names[module], 0.0), Producer(names[module], 1.0))
+            yield Producer(names[module], offset=0.0)
+            yield Producer(names[module], offset=1.0)
 
 
-def _left_for_later(sweep: Sweep) -> list[Tensor]:
-    return [each.float() for each in tree_leaves(sweep.left) if isinstance(each, Tensor)]
+def _side_outputs(runner: BlockRunner) -> list[Tensor]:
+    return [leaf.float() for leaf in tree_leaves(runner.side_outputs) if isinstance(leaf, Tensor)]
 
 
-def _all_outputs(sweep: Sweep) -> dict[Any, Tensor]:
-    """Of every module that has a weight, in the order of their calls, and of the block."""
-    block = sweep.blocks[sweep.index]
-    weighted = [module for module in block.modules() if isinstance(getattr(module, "weight", None), Tensor)]
-    return {key: calls[-1][1].float() for key, calls in sweep.calls({m: m for m in (block, *weighted)}).items()}
+def _all_outputs(runner: BlockRunner) -> dict[Any, Tensor]:
+    """Returns the output of every module that has a weight, in the order of their calls, and that of the block."""
+    block = runner.blocks[runner.index]
+    with_weight = [module for module in block.modules() if isinstance(getattr(module, "weight", None), Tensor)]
+    calls = runner.record_calls({module: module for module in (block, *with_weight)})
+    return {module: its_calls[-1][1].float() for module, its_calls in calls.items()}

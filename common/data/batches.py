@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..model.batch import Batch, Document, Row, make_batch
+from ..model.batch import Batch, Document, PackedSequence, make_batch
 from ..system.ranks import rank, world_size
 from .selection import Data, Documents
 
@@ -75,11 +75,11 @@ class TrainingSequences:
         self.sequences = pack_documents(lengths, shuffled(len(lengths), seed), sequence_length)
         self.steps_per_epoch = math.ceil(len(self.sequences) / sequences_per_step)
 
-    def __call__(self, position: int) -> Iterator[tuple[int, list[Row]]]:
+    def __call__(self, position: int) -> Iterator[tuple[int, list[PackedSequence]]]:
         """Start at `position`, and yield for each step the position to resume from after it, and its sequences."""
         return self._from_stream(position) if self.data.stream else self._from_epochs(position)
 
-    def _from_epochs(self, position: int) -> Iterator[tuple[int, list[Row]]]:
+    def _from_epochs(self, position: int) -> Iterator[tuple[int, list[PackedSequence]]]:
         """Shuffle the packed sequences anew in every epoch. Here a position counts steps."""
         for epoch in count(position // self.steps_per_epoch):
             order = shuffled(len(self.sequences), self.seed, epoch)
@@ -94,10 +94,10 @@ class TrainingSequences:
         train, own = self.data.train, self.data.own
         return [train[index] if index < len(train) else own[index % len(own)] for index in sequence]
 
-    def _from_stream(self, position: int) -> Iterator[tuple[int, list[Row]]]:
+    def _from_stream(self, position: int) -> Iterator[tuple[int, list[PackedSequence]]]:
         """Pack documents in the order in which they come. Here a position counts the rows that the stream has read."""
         assert self.data.stream
-        sequences: list[Row] = []
+        sequences: list[PackedSequence] = []
         room = 0
         for next_position, document in self.data.stream(position):
             if len(document.ids) > room:

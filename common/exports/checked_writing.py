@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..quant.formats import Spec, stored_bytes
-from ..quant.quantizers import pack, to_fields
+from ..quant.formats import Spec
+from ..quant.packing import pack, stored_bytes, to_fields
 from ..storage.tensor_files import TensorFiles, TensorWriter
 from ..system.errors import UserError
 from ..system.files import read_json, write_json

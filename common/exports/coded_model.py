@@ -199,7 +199,7 @@ class CodedModel:
         if layer in self._as_values:
             values = (dequantize(codes, spec, scale, zero_point) if spec else codes).to(self.dtype)
             return dict(self._to_disk(name, values.mT if site.transposed else values))
-        if input_spec and input_spec.is_calibrated_input:
+        if input_spec and input_spec.has_static_scale:
             input_scale = read(f"{layer}.input_scale").float()
         pieces = self._split(layer, codes)
         scales, zeros, outer = (self._split_scales(layer, t, len(pieces)) for t in (scale, zero_point, global_scale))

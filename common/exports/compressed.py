@@ -17,7 +17,8 @@ import torch
 from torch import Tensor
 
 from ..quant.formats import BLOCK, Spec
-from ..quant.quantizers import pack, per_weight, to_fields
+from ..quant.packing import pack, to_fields
+from ..quant.quantizers import expand_scales
 from ..schemes import engines
 from ..system.errors import UserError
 from . import plain
@@ -112,7 +113,7 @@ def encode(model: CodedModel, layer: str, coded: CodedMatrix) -> Parts:
             packed = pack(to_fields(zero_point.T, spec), spec.grid.bits).T  # along N, unlike the codes
             as_is = (zero_point.reshape(1) if spec.per == "tensor" else zero_point).to(torch.int8)
             parts["weight_zero_point"] = packed if spec.per in ("group", "channel") else as_is
-            zero_point = per_weight(zero_point, spec, coded.codes.shape)
+            zero_point = expand_scales(zero_point, spec, coded.codes.shape)
         parts["weight_packed"] = pack(to_fields(coded.codes, spec, zero_point), spec.grid.bits)
         parts["weight_shape"] = torch.tensor(coded.codes.shape)
     elif spec.grid.bits == 4:

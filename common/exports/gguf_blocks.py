@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..quant.formats import SMALLEST_SCALE, SUPER_BLOCK, Spec
-from ..quant.quantizers import to_fields
+from ..quant.formats import SMALLEST_SCALE, Spec
+from ..quant.gguf_types import SUPER_BLOCK
+from ..quant.packing import to_fields
 from .checked_writing import exponent_bytes
 from .coded_model import CodedMatrix
 
@@ -29,7 +30,7 @@ def type_name(spec: Spec, columns: int) -> str | None:
 def blocks(coded: CodedMatrix, spec: Spec) -> Tensor:
     """[rows, bytes]"""
     rows, columns = coded.codes.shape
-    name, count = type_name(spec, columns), columns // (SUPER_BLOCK if spec.grid.most_units else 32)
+    name, count = type_name(spec, columns), columns // (SUPER_BLOCK if spec.grid.max_subscale else 32)
     assert name
     scale = coded.scale.expand(rows, -1).repeat_interleave(max(count // coded.scale.shape[-1], 1), 1)
     fields, offset = to_fields(coded.codes, spec).view(rows, count, -1), coded.zero_point

@@ -49,7 +49,9 @@ def check(model: CodedModel) -> list[str]:
         raise refuse(f"a {config.model_type} model, only {', '.join(ARCHITECTURES)}")
     add_settings(gguf.GGUFWriter(None, "check"), config, {name: slot.shape for name, slot in slots(model).items()})
     for name, site in with_llama_cpp_widths(model.source.sites, config).items():
-        if (spec := model.plan.weights.get(name)) and site.shape[-1] % (spec.span if spec.grid.in_gguf else 32):
+        if (spec := model.plan.weights.get(name)) and site.shape[-1] % (
+            spec.width_multiple if spec.grid.in_gguf else 32
+        ):
             why = f"its blocks would straddle the runs of {site.shape[-1]} columns that llama.cpp reads"
             raise refuse(f"{spec} in {name}: {why}", "Give that layer a type with blocks of 32, such as IQ4_NL.")
     gguf_tokenizer.splitting_rule(gguf_tokenizer.describe(model.tokenizer))

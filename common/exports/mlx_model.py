@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from ..quant.formats import Spec
-from ..quant.quantizers import dequantize, pack, to_fields, unpack
+from ..quant.packing import pack, to_fields, unpack
+from ..quant.quantizers import dequantize
 from ..schemes.engines import LayerSpecs, name_some
 from ..system.errors import UserError
 from . import plain

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from ..quant.formats import Spec
-from ..quant.quantizers import dequantize, from_fields, unpack
+from ..quant.packing import from_fields, unpack
+from ..quant.quantizers import dequantize
 from ..schemes import engines
 from ..system.errors import UserError
 from ..system.files import write_json

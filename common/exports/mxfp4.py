@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from ..quant.formats import Spec
-from ..quant.quantizers import dequantize, from_fields, unpack
+from ..quant.packing import from_fields, unpack
+from ..quant.quantizers import dequantize
 from ..schemes.engines import name_some
 from ..system.errors import UserError
 from .advice import refuse_adapter, vllm_commands

@@ -1,1 +1,1 @@
-"""The layer that every stage works on, the sharded model that is made of it, and its losses."""
+"""The fake-quantized layer, the sharded model that is made of it, and its losses."""

@@ -1,9 +1,15 @@
-"""The one layer that every stage works on:
+"""The one layer that all the scripts work on. It takes the place of every linear layer in the model's blocks:
 
     y = Qa(x) @ Qw(mask * (W + B @ A)).T + bias
 
-Any of Qa, Qw, mask and B @ A may be absent. W is [N, K], or [experts, N, K]. A packed W has fixed codes, so there the
-adapter is added after the product instead (QLoRA).
+Qa and Qw fake-quantize the activations and the weight, `mask` prunes, and B @ A is a LoRA adapter (Hu et al., 2021).
+Any of them may be absent, which is why quantization, sparsity and LoRA combine freely. W is [N, K], or [experts, N, K]
+in a mixture of experts.
+
+The one exception is QLoRA (Dettmers et al., 2023). There W is stored as packed codes, which a small B @ A could not
+change, so the adapter is added after the product:
+
+    y = Qa(x) @ dequantize(W).T + x @ A.T @ B.T + bias
 """
 
 from functools import partial
@@ -13,148 +19,157 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ..quant.plan import Plan, Site
-from ..quant.quantizers import dequantize, learned_scale, packed_width, quantize_input, quantize_weight, stored_codes
-from ..system.device import is_widened, linear, widened
+from ..quant.formats import Shape
+from ..quant.packing import packed_width, stored_codes
+from ..quant.plan import LayerInfo, Plan
+from ..quant.quantizers import dequantize, fake_quantize_activations, fake_quantize_weight, learned_scale
 from ..system.shards import gathered
+from .matmul import linear, needs_upcast, upcast
 
-TRAINING_ONLY = ("log_scale", "log_input_scale", "lora_A", "lora_B")  # a finished stage folds these in
-_recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
+TRAINING_ONLY = ("log_scale", "log_input_scale", "lora_A", "lora_B")  # saving folds these into the scales and weights
+# Calls a function without keeping its intermediate tensors. The backward pass calls it again to get them.
+recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
 
 
 class Projection(nn.Module):
     # All of these are parameters, trained or not, because FSDP2 shards parameters and leaves buffers whole.
-    weight: Tensor
-    bias: Tensor | None
-    mask: Tensor | None
-    lora_A: Tensor | None
-    lora_B: Tensor | None
-    scale: Tensor
-    log_scale: Tensor | None
-    zero_point: Tensor | None
-    global_scale: Tensor | None
-    input_scale: Tensor | None
-    log_input_scale: Tensor | None
+    # Those that the plan does not need are None.
+    weight: Tensor  # [..., N, K]: the unquantized weight that training updates, or packed codes
+    bias: Tensor | None  # [N]
+    mask: Tensor | None  # [..., N, K]: 1 where the weight is kept
+    lora_A: Tensor | None  # [..., rank, K]
+    lora_B: Tensor | None  # [..., N, rank]
+    scale: Tensor  # [..., N, K / group_size] for groups: from calibration, and frozen
+    log_scale: Tensor | None  # as `scale`: the logarithm of a learned factor on it (LSQ)
+    zero_point: Tensor | None  # as `scale`
+    global_scale: Tensor | None  # [..., 1, 1]: NVFP4's second level of scale
+    input_scale: Tensor | None  # [1]: the static scale of the activations, from calibration
+    log_input_scale: Tensor | None  # [1]: the logarithm of a learned factor on it
 
-    def __init__(self, name: str, site: Site, plan: Plan, dtype: torch.dtype, learn_scales: bool) -> None:
+    def __init__(self, name: str, info: LayerInfo, plan: Plan, dtype: torch.dtype, learn_scales: bool) -> None:
+        """Makes the parameters that `plan` gives the layer `name`, on the meta device. Loading fills them in."""
         super().__init__()
-        self.shape, self.kind, self.dtype = site.shape, site.kind, dtype
-        self.out_features, self.in_features = site.shape[-2:]  # some models ask
-        self.spec, self.input_spec = plan.weights.get(name), plan.inputs.get(name)
-        self.adapter_apart = plan.packed
+        *experts, rows, columns = info.shape
+        self.shape = info.shape
+        self.out_features = rows
+        self.in_features = columns
+        self.kind = info.kind
+        self.dtype = dtype
+        self.spec = plan.weights.get(name)  # Qw
+        self.input_spec = plan.inputs.get(name)  # Qa
+        self.is_qlora = plan.packed and plan.has_adapter(name)
         self.lora_scaling = plan.adapter.scaling if plan.adapter else 0.0
-        self.quantizing = True  # calibration turns this off while it observes
-        self.keeps_weight = False  # the served one, from forward to backward
-        self.held_weight: Tensor | None = None  # sampling sets this, so as not to derive it again for every token
-        self.wrapped: nn.Module | None = None  # a layer, without its weights, that does something else than x @ W.T
+        self.fake_quant_enabled = True  # calibration turns this off while it observes
+        self.keeps_weight_for_backward = False  # or else the backward pass fake-quantizes it again
+        self.cached_weight: Tensor | None = None  # sampling sets this, so as not to fake-quantize for every token
 
-        *experts, rows, columns = site.shape
-        shapes: dict[str, tuple[int, ...]] = {"weight": site.shape}
-        if self.spec:
-            shapes["scale"] = self.spec.scale_shape(site.shape)
-            if learn_scales and self.spec.grid.learns_scales:
-                shapes["log_scale"] = shapes["scale"]
-            if not self.spec.symmetric:
-                shapes["zero_point"] = shapes["scale"]
-            if self.spec.grid.scale_type == "e4m3":
-                shapes["global_scale"] = (*experts, 1, 1)
-            if plan.packed:
-                shapes["weight"] = (*experts, rows, packed_width(columns, self.spec.grid.bits))
-        if self.input_spec and self.input_spec.is_calibrated_input:
-            shapes["input_scale"] = (1,)
-            if learn_scales and self.input_spec.per == "tensor":
-                shapes["log_input_scale"] = (1,)
-        if name in plan.masks:
-            shapes["mask"] = site.shape
-        if plan.adapter and plan.has_adapter(name):
-            shapes |= {"lora_A": (*experts, plan.adapter.rank, columns), "lora_B": (*experts, rows, plan.adapter.rank)}
+        def frozen(shape: Shape, dtype: torch.dtype = dtype) -> nn.Parameter:
+            return nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"), requires_grad=False)
 
-        dtypes = {"mask": torch.uint8, "weight": torch.int32 if plan.packed and self.spec else dtype}
         for key in Projection.__annotations__:
-            empty = torch.empty(shapes.get(key, ()), dtype=dtypes.get(key, dtype), device="meta")
-            is_trainable = key == "weight" and empty.is_floating_point()
-            self.register_parameter(key, nn.Parameter(empty, is_trainable) if key in shapes else None)
+            self.register_parameter(key, None)
+        if self.spec and plan.packed:
+            self.weight = frozen((*experts, rows, packed_width(columns, self.spec.grid.bits)), torch.int32)
+        else:
+            self.weight = frozen(info.shape).requires_grad_()  # sharding.py has the last word on what is trained
+        if name in plan.masks:
+            self.mask = frozen(info.shape, torch.uint8)
+        if plan.adapter and plan.has_adapter(name):
+            self.lora_A = frozen((*experts, plan.adapter.rank, columns))
+            self.lora_B = frozen((*experts, rows, plan.adapter.rank))
+        if self.spec:
+            scale_shape = self.spec.scale_shape(info.shape)
+            self.scale = frozen(scale_shape)
+            if learn_scales and self.spec.grid.learns_scales:
+                self.log_scale = frozen(scale_shape)
+            if not self.spec.symmetric:
+                self.zero_point = frozen(scale_shape)
+            if self.spec.grid.scale_type == "e4m3":
+                self.global_scale = frozen((*experts, 1, 1))
+        if self.input_spec and self.input_spec.has_static_scale:
+            self.input_scale = frozen((1,))
+            if learn_scales and self.input_spec.per == "tensor":
+                self.log_input_scale = frozen((1,))
 
-    @classmethod
-    def __torch_function__(cls, function: Any, _types: Any, args: Any = (), _kwargs: Any = None) -> Any:
-        """Stand in for bare experts, in `torch.bmm(x, experts)`."""
-        if function is not torch.bmm:
-            return NotImplemented
-        x, layer = args
-        ends = torch.arange(1, len(x) + 1, dtype=torch.int32, device=x.device) * x.shape[1]
-        return layer(x.flatten(0, 1), ends).unflatten(0, x.shape[:2])
+    def fake_quantized_activations(self, x: Tensor) -> Tensor:
+        """Returns Qa(x)."""
+        if not (self.input_spec and self.fake_quant_enabled):
+            return x
+        if self.input_scale is None:  # dynamic: the scales come from x itself
+            return fake_quantize_activations(x, self.input_spec)
+        scale = learned_scale(self.input_scale, self.log_input_scale, self.input_spec)
+        return fake_quantize_activations(x, self.input_spec, scale)
+
+    def fake_quantized_weight(self) -> Tensor:
+        """Returns Qw(mask * (W + B @ A)), which is exactly the weight that an export serves."""
+        if self.cached_weight is not None:
+            return self.cached_weight
+        if not (self.spec and self.fake_quant_enabled):
+            return self.unquantized_weight()
+        scale = learned_scale(self.scale, self.log_scale, self.spec, self.global_scale)
+        if not self.weight.is_floating_point():  # packed: the codes are fixed, and only their scales can be learned
+            codes = stored_codes(gathered(self.weight), self.spec, self.shape, self.scale, self.zero_point)
+            return dequantize(codes, self.spec, scale, self.zero_point).to(self.dtype)
+        return fake_quantize_weight(self.unquantized_weight(), self.spec, scale, self.zero_point)
+
+    def unquantized_weight(self) -> Tensor:
+        """Returns mask * (W + B @ A), in the model's dtype."""
+        # FSDP2 has usually gathered and cast these already. sharding.py says when it has not.
+        weight = gathered(self.weight).to(self.dtype)
+        mask = gathered(self.mask)
+        if self.is_qlora:
+            return merged_weight(weight, mask, None, None, 0.0)
+        return merged_weight(weight, mask, self.lora_A, self.lora_B, self.lora_scaling)
 
     @property
     def derives_weight(self) -> bool:
+        """Whether the weight that is multiplied is computed from the parameters, and so takes memory of its own."""
         return bool(self.spec) or self.mask is not None or self.lora_A is not None
 
-    def forward(self, x: Tensor, ends: Tensor | None = None) -> Tensor:
-        """For experts, `x` is sorted by expert and `ends` says where each one's rows end."""
-        served_x, weight = self.served_input(x), self.served_weight() if self.keeps_weight else None
-        if not (torch.is_grad_enabled() and ((self.derives_weight and weight is None) or is_widened(x))):
-            return self._forward(x, ends, served_x, weight)
-        # Backward makes these factors again: kept, they would be the whole model on every rank, or twice their size.
-        if torch.compiler.is_compiling() and self.wrapped is None:  # the compiler would also repeat the product
-            return self._multiply(x, ends, *_recomputed(self._factors, served_x, weight))
-        return _recomputed(self._forward, x, ends, served_x, weight)  # this stops once it has the factors again
+    def forward(self, x: Tensor, expert_ends: Tensor | None = None) -> Tensor:
+        """Maps x [..., K] to y [..., N].
 
-    def _forward(self, x: Tensor, ends: Tensor | None, served_x: Tensor, weight: Tensor | None) -> Tensor:
-        if self.wrapped is None or (self.kind == "embedding" and x.is_floating_point()):  # as a TiedHead calls it
-            return self._multiply(x, ends, *self._factors(served_x, weight))
-        lent: Any = {"weight": self.served_weight() if weight is None else weight, "bias": self.bias}
-        return torch.func.functional_call(self.wrapped, lent, (served_x,))
+        For experts, the tokens of `x` are sorted by expert, and `expert_ends` says where each expert's tokens end.
+        """
+        quantized_x = self.fake_quantized_activations(x)
+        weight = self.fake_quantized_weight() if self.keeps_weight_for_backward else None  # None: `_operands` makes it
 
-    def _factors(self, served_x: Tensor, weight: Tensor | None) -> tuple[Tensor, Tensor]:
-        return widened(served_x), widened(self.served_weight() if weight is None else weight)
+        # Autograd keeps the operands of a product for the backward pass. FSDP2 cannot free a fake-quantized weight, so
+        # keeping those would put the whole model on every rank. The backward pass computes them again instead.
+        operands_are_copies = (self.derives_weight and weight is None) or needs_upcast(x)
+        if torch.is_grad_enabled() and operands_are_copies:
+            return self._forward_recomputing(x, expert_ends, quantized_x, weight)
+        return self._forward(x, expert_ends, quantized_x, weight)
 
-    def _multiply(self, x: Tensor, ends: Tensor | None, served_x: Tensor, weight: Tensor) -> Tensor:
-        y = linear(served_x, weight, self.bias, ends).to(x.dtype)
-        if self.adapter_apart and self.lora_A is not None and self.lora_B is not None:
-            y = y + linear(linear(x, self.lora_A, ends=ends), self.lora_B, ends=ends) * self.lora_scaling
+    def _forward(self, x: Tensor, expert_ends: Tensor | None, quantized_x: Tensor, weight: Tensor | None) -> Tensor:
+        return self._multiply(x, expert_ends, *self._operands(quantized_x, weight))
+
+    def _forward_recomputing(self, x: Tensor, expert_ends: Any, quantized_x: Tensor, weight: Tensor | None) -> Tensor:
+        """Does what `_forward` does, but keeps no operand for the backward pass."""
+        if torch.compiler.is_compiling():  # the compiler would repeat the product too, so that stays outside
+            return self._multiply(x, expert_ends, *recomputed(self._operands, quantized_x, weight))
+        return recomputed(self._forward, x, expert_ends, quantized_x, weight)  # this stops once it has the operands
+
+    def _operands(self, quantized_x: Tensor, weight: Tensor | None) -> tuple[Tensor, Tensor]:
+        if weight is None:
+            weight = self.fake_quantized_weight()
+        return upcast(quantized_x), upcast(weight)  # `upcast` does nothing on a GPU
+
+    def _multiply(self, x: Tensor, expert_ends: Tensor | None, quantized_x: Tensor, weight: Tensor) -> Tensor:
+        y = linear(quantized_x, weight, self.bias, expert_ends).to(x.dtype)
+        if self.is_qlora and self.lora_A is not None and self.lora_B is not None:
+            low_rank = linear(x, self.lora_A, expert_ends=expert_ends)  # [..., rank]
+            y = y + linear(low_rank, self.lora_B, expert_ends=expert_ends) * self.lora_scaling
         return y
-
-    def served_input(self, x: Tensor) -> Tensor:
-        if not (self.input_spec and self.quantizing):
-            return x
-        stored, spec = self.input_scale, self.input_spec
-        return quantize_input(x, spec, None if stored is None else learned_scale(stored, self.log_input_scale, spec))
-
-    def served_weight(self) -> Tensor:
-        if self.held_weight is not None:
-            return self.held_weight
-        if not (self.spec and self.quantizing):
-            return self.unrounded_weight()
-        scale = learned_scale(self.scale, self.log_scale, self.spec, self.global_scale)
-        if not self.weight.is_floating_point():
-            codes = stored_codes(gathered(self.weight), self.spec, self.shape, self.scale, self.zero_point)
-            return dequantize(codes, self.spec, scale, self.zero_point).to(self.dtype)
-        return quantize_weight(self.unrounded_weight(), self.spec, scale, self.zero_point)
-
-    def unrounded_weight(self) -> Tensor:
-        lora_A = None if self.adapter_apart else self.lora_A
-        weight, mask = gathered(self.weight).to(self.dtype), gathered(self.mask)
-        return merged_weight(weight, mask, lora_A, self.lora_B, self.lora_scaling)
-
-
-class TiedHead(nn.Module):
-    """The head of a model whose quantized embedding stays tied. The one matrix belongs to the embedding."""
-
-    def __init__(self, embedding: Projection, bias: Tensor | None) -> None:
-        super().__init__()
-        self.tables, self.bias = (embedding,), bias  # in a tuple, so that it does not become a child
-
-    @property
-    def weight(self) -> Tensor:
-        return self.tables[0].weight
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.tables[0](x) if self.bias is None else self.tables[0](x) + self.bias
 
 
 def merged_weight(
     weight: Tensor, mask: Tensor | None, lora_A: Tensor | None, lora_B: Tensor | None, scaling: float
 ) -> Tensor:
-    """mask * (W + B @ A), in W's dtype."""
+    """Returns mask * (W + B @ A), in W's dtype. Training and saving both call this, so they agree to the last bit."""
     if lora_A is not None and lora_B is not None:
-        weight = (weight + (lora_B.float() * scaling) @ lora_A.float()).to(weight.dtype)
-    return weight if mask is None else torch.where(mask != 0, weight, 0)
+        update = (lora_B.float() * scaling) @ lora_A.float()
+        weight = (weight + update).to(weight.dtype)
+    if mask is not None:
+        weight = torch.where(mask != 0, weight, 0)
+    return weight

@@ -1,1 +1,1 @@
-"""Formats, rounding, packing, masks and solvers: tensors in, tensors out."""
+"""Number formats, fake quantizers, masks and solvers. Everything here is a plain function from tensors to tensors."""

@@ -9,27 +9,30 @@ from torch import Tensor
 
 from .formats import Shape, Spec
 
-# From a tensor's name, such as `model.layers.0.mlp.up_proj.scale`, to the whole tensor. A model is only ever moved one
-# tensor at a time, from a reader to a shard or a file, so no rank holds all of it.
+# A reader takes a tensor's name, such as `model.layers.0.mlp.up_proj.scale`, and returns the whole tensor. A model is
+# only ever moved one tensor at a time, from a reader to a shard or a file, so no rank holds all of it.
 Reader = Callable[[str], Tensor]
 
 
-class Site(NamedTuple):
-    """A matrix in the model that can be quantized."""
+class LayerInfo(NamedTuple):
+    """Describes a layer of the transformers model whose weight matrix can be quantized."""
 
     kind: str  # "linear", "conv1d", "expert", "head", "embedding" or "router"
-    shape: Shape
-    parameter: str  # transformers' name for it
+    shape: Shape  # [..., N, K]
+    parameter: str  # transformers' name for the weight
     transposed: bool = False  # transformers keeps it as [..., K, N]
-    is_bare: bool = False  # experts that the model multiplies itself, and not through transformers' interface
+    is_bare: bool = False  # experts that the model hands to torch.bmm, and not to transformers' experts interface
 
     @property
     def role(self) -> str:
+        """The kind, with all the ordinary layers inside the blocks counted as "projection"."""
         return "projection" if self.kind in ("linear", "conv1d", "expert") else self.kind
 
 
 @dataclass(frozen=True)
 class Adapter:
+    """Describes a LoRA adapter."""
+
     rank: int
     alpha: float
     layers: list[str]
@@ -41,17 +44,17 @@ class Adapter:
 
 @dataclass(frozen=True)
 class Plan:
-    """Layers go by their names in memory; `kv` by the names of attention modules."""
+    """Says what is done to each layer. Layers go by their names in memory, which may differ from those on disk."""
 
     quant_cfg: str | None = None
     weights: dict[str, Spec] = field(default_factory=dict)
-    inputs: dict[str, Spec] = field(default_factory=dict)
-    kv: dict[str, Spec] = field(default_factory=dict)
-    left_alone: dict[str, str] = field(default_factory=dict)  # and why
+    inputs: dict[str, Spec] = field(default_factory=dict)  # how each layer's input activations are quantized
+    kv: dict[str, Spec] = field(default_factory=dict)  # the same for each attention module's keys and values
+    left_alone: dict[str, str] = field(default_factory=dict)  # layers that are not quantized, and why
     same_input: list[list[str]] = field(default_factory=list)  # engines fuse these, so they share per-tensor scales
-    masks: list[str] = field(default_factory=list)
+    masks: list[str] = field(default_factory=list)  # the layers that are pruned
     masks_from_zeros: list[str] = field(default_factory=list)  # those of them that came as zeros, without a mask
-    packed: bool = False
+    packed: bool = False  # quantized weights are stored as packed codes, which training cannot change
     adapter: Adapter | None = None
     tied: bool = False  # the embedding is quantized, and is also the head
 
@@ -71,11 +74,12 @@ class Plan:
     def has_adapter(self, layer: str) -> bool:
         return self.adapter is not None and layer in self.adapter.layers
 
-    def adapter_size(self, sites: dict[str, Site]) -> int:
-        """Count the adapter's parameters."""
-        shapes = [sites[layer].shape for layer in self.adapter.layers] if self.adapter else []
+    def adapter_size(self, infos: dict[str, LayerInfo]) -> int:
+        """Counts the adapter's parameters."""
+        shapes = [infos[layer].shape for layer in self.adapter.layers] if self.adapter else []
         per_rank = sum(math.prod(shape[:-2]) * (shape[-2] + shape[-1]) for shape in shapes)
         return per_rank * self.adapter.rank if self.adapter else 0
 
     def changes(self, layer: str) -> bool:
+        """Returns whether this layer is quantized, masked or adapted."""
         return layer in self.weights or layer in self.inputs or layer in self.masks or self.has_adapter(layer)

@@ -1,203 +1,173 @@
-"""Tensors to codes and back, with straight-through gradients; and codes to bits and back.
+"""Fake quantization: quantize a tensor and dequantize it at once, so that training sees what will be served.
 
-`weight_codes` is the one map from a weight to its codes. Training multiplies them back; export packs them, as
-compressed-tensors does: a little-endian stream along the last dimension. To keep the kernels few, every tensor is first
-viewed as runs of neighbours that share a scale: [runs, width] and [runs, 1].
+The forward pass is `y = round_to_grid(x / scale) * scale`. Rounding has no useful gradient, so the backward pass treats
+it as the identity. That is the straight-through estimator (STE; Bengio et al., 2013). Applied to the scale as well, it
+gives the learned step size of LSQ (Esser et al., "Learned Step Size Quantization", 2020):
+
+                        dy/dx    dy/dscale
+    x inside the grid     1      code - x / scale
+    x clipped             0      code
+
+`weight_codes` is the one map from a weight to its codes. Training multiplies those codes back, and export packs them.
+
+Whatever the granularity, a tensor is first viewed as [groups, group_size], with scales [groups, 1]. So one small
+kernel serves every scheme, and `run_fused` compiles it.
 """
 
 import math
-import operator
-from functools import reduce
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..system.compiling import run_fused
-from .formats import (
-    BLOCK,
-    Format,
-    Shape,
-    Spec,
-    cell_width,
-    dynamic_scale,
-    level_table,
-    round_scale,
-    to_codes,
-    to_values,
-)
+from .formats import BLOCK, Format, Shape, Spec, dynamic_scale, round_scale, to_codes, to_values
 
 
-def spread(scale: Tensor, spec: Spec, shape: Shape) -> Tensor:
-    """A weight's scales (or zero points) as [runs, 1]."""
-    *experts, rows, columns = shape
-    if spec.per == "block":  # the last blocks may be ragged
-        width = math.gcd(columns, BLOCK)
-        scale = scale.repeat_interleave(BLOCK, -2).repeat_interleave(BLOCK // width, -1)[..., :rows, : columns // width]
-    return scale.expand(*experts, rows, -1).float().reshape(-1, 1).contiguous()
+def fake_quantize_weight(weight: Tensor, spec: Spec, scale: Tensor, zero_point: Tensor | None = None) -> Tensor:
+    """Returns a weight [..., N, K] rounded to its grid, in its own dtype. The weight and the scale get gradients."""
+    groups, scale, zero_point = _as_groups(weight, spec, scale, zero_point)
+    return _FakeQuantize.apply(groups, scale, zero_point, spec.grid).view(weight.shape)
 
 
-def per_weight(scale: Tensor, spec: Spec, shape: Shape) -> Tensor:
-    """A weight's scales (or zero points), one for each of its elements."""
-    runs = spread(scale, spec, shape)
-    return runs.expand(-1, math.prod(shape) // len(runs)).reshape(shape)
-
-
-def _as_runs(weight: Tensor, spec: Spec, scale: Tensor, zero_point: Tensor | None) -> tuple[Tensor, Tensor, Any]:
-    scale = spread(scale, spec, weight.shape)
-    zero_point = None if zero_point is None else spread(zero_point, spec, weight.shape)
-    return weight.reshape(len(scale), -1), scale, zero_point
-
-
-def _codes(runs: Tensor, scale: Tensor, zero_point: Tensor | None, grid: Format) -> Tensor:
-    return to_codes(runs.float(), scale, zero_point, grid)
-
-
-def weight_codes(weight: Tensor, spec: Spec, scale: Tensor, zero_point: Tensor | None = None) -> Tensor:
-    return _codes(*_as_runs(weight, spec, scale, zero_point), spec.grid).view(weight.shape)
-
-
-def dequantize(codes: Tensor, spec: Spec, scale: Tensor, zero_point: Tensor | None = None) -> Tensor:
-    """code * scale, in float32. The codes are constants here, so a scale gets its true gradient."""
-    return to_values(*_as_runs(codes, spec, scale, zero_point), spec.grid).view(codes.shape)
-
-
-def quantize_weight(weight: Tensor, spec: Spec, scale: Tensor, zero_point: Tensor | None = None) -> Tensor:
-    """code * scale in the weight's dtype, with gradients for the weight and the scale."""
-    return _StaticQuantizer.apply(*_as_runs(weight, spec, scale, zero_point), spec.grid).view(weight.shape)
-
-
-def quantize_input(x: Tensor, spec: Spec, scale: Tensor | None = None) -> Tensor:
-    """`scale` is the calibrated one of an input per tensor, or NVFP4's global scale."""
-    runs = x.reshape(-1, spec.group_size or x.shape[-1])
+def fake_quantize_activations(x: Tensor, spec: Spec, scale: Tensor | None = None) -> Tensor:
+    """Returns activations [..., K] rounded to their grid. `scale` is the static scale, or NVFP4's global scale."""
+    groups = x.reshape(-1, spec.group_size or x.shape[-1])  # [groups, group_size]
     if spec.per == "tensor" and scale is not None:
-        scale = scale.float().expand(len(runs), 1).contiguous()
-        return _StaticQuantizer.apply(runs, scale, None, spec.grid).view(x.shape)
-    return _DynamicQuantizer.apply(runs, spec, scale).view(x.shape)
+        scale = scale.float().expand(len(groups), 1).contiguous()  # [groups, 1]
+        return _FakeQuantize.apply(groups, scale, None, spec.grid).view(x.shape)
+    return _DynamicFakeQuantize.apply(groups, spec, scale).view(x.shape)
 
 
 def learned_scale(scale: Tensor, log_factor: Tensor | None, spec: Spec, global_scale: Tensor | None = None) -> Tensor:
-    """scale * exp(log_factor), rounded to what engines hold. The gradient passes straight through the rounding."""
+    """Returns `scale * exp(log_factor)`, rounded to a scale that can be served.
+
+    Training learns `log_factor`, which starts at 0, and leaves the calibrated `scale` as it is. So one learning rate
+    suits scales of every size, and FSDP2's cast of the parameter to bfloat16 loses next to nothing.
+    """
     if log_factor is None:
         return scale.float()
+    if global_scale is not None:
+        global_scale = global_scale.float()
     # Devices disagree on the last bit of exp. In float64 that bit is far below the rounding that follows.
     exact = (scale.double() * log_factor.double().exp()).float()
-    size = round_scale(exact.detach().abs(), spec, scale.dtype, None if global_scale is None else global_scale.float())
-    return size.copysign(exact.detach()) + (exact - exact.detach())
+    magnitude = round_scale(exact.detach().abs(), spec, scale.dtype, global_scale)
+    rounded = magnitude.copysign(exact.detach())  # calibration may have chosen a negative scale
+    return rounded + (exact - exact.detach())  # STE: the value of `rounded`, with the gradient of `exact`
 
 
-def _values(runs: Tensor, scale: Tensor, zero_point: Tensor | None, grid: Format) -> Tensor:
-    return to_values(_codes(runs, scale, zero_point, grid), scale, zero_point, grid).to(runs.dtype)
+def weight_codes(weight: Tensor, spec: Spec, scale: Tensor, zero_point: Tensor | None = None) -> Tensor:
+    """Quantizes a weight, and returns its codes as float32 numbers [..., N, K]."""
+    groups, scale, zero_point = _as_groups(weight, spec, scale, zero_point)
+    return to_codes(groups.float(), scale, zero_point, spec.grid).view(weight.shape)
 
 
-def _gradients(grad: Tensor, runs: Tensor, scale: Tensor, zero_point: Tensor | None, grid: Format) -> tuple:
-    """Rounding counts as the identity and saturation as a constant (Esser et al., Learned Step Size Quantization)."""
-    codes = _codes(runs, scale, zero_point, grid)
-    ratio = (runs.float() + zero_point if grid.has_offset and zero_point is not None else runs.float()) / scale
-    half_cell = 0.5 if grid.mantissa_bits is None else 2.0 ** (int(math.log2(grid.highest)) - grid.mantissa_bits - 1)
+def dequantize(codes: Tensor, spec: Spec, scale: Tensor, zero_point: Tensor | None = None) -> Tensor:
+    """Returns the float32 weight that codes stand for. The codes are constants, so a scale gets its true gradient."""
+    groups, scale, zero_point = _as_groups(codes, spec, scale, zero_point)
+    return to_values(groups, scale, zero_point, spec.grid).view(codes.shape)
+
+
+# The forward and backward passes, on [groups, group_size]
+
+
+def _forward(x: Tensor, scale: Tensor, zero_point: Tensor | None, grid: Format) -> Tensor:
+    codes = to_codes(x.float(), scale, zero_point, grid)
+    return to_values(codes, scale, zero_point, grid).to(x.dtype)
+
+
+def _backward(grad: Tensor, x: Tensor, scale: Tensor, zero_point: Tensor | None, grid: Format) -> tuple[Tensor, Tensor]:
+    """Returns the gradients of `x` and of `scale`, by the table at the top of this file."""
+    x = x.float()
+    codes = to_codes(x, scale, zero_point, grid)
+    if grid.has_offset and zero_point is not None:
+        x = x + zero_point
+    unrounded = x / scale
+    is_inside = (unrounded - codes).abs() <= _widest_step(grid) / 2  # rounding moves no value further; clipping does
+
+    grad_x = torch.where(is_inside, grad, 0)  # STE
+    dy_dscale = torch.where(is_inside, codes - unrounded, codes)  # LSQ
+    grad_scale = (grad.float() * dy_dscale).sum(-1, keepdim=True)  # [groups, 1]
+    return grad_x, grad_scale
+
+
+def _widest_step(grid: Format) -> float:
+    """Returns the distance between the two highest codes."""
     if grid.levels:
-        half_cell = (grid.levels[-1] - grid.levels[-2]) / 2  # the widest
-    inside = (ratio - codes).abs() <= half_cell
-    slope = torch.where(inside, codes - ratio, codes)
-    return torch.where(inside, grad, 0), (grad.float() * slope).sum(-1, keepdim=True)
+        return grid.levels[-1] - grid.levels[-2]
+    if grid.mantissa_bits is None:
+        return 1.0
+    return 2.0 ** (int(math.log2(grid.highest)) - grid.mantissa_bits)
 
 
-def _dynamic_values(runs: Tensor, spec: Spec, global_scale: Tensor | None) -> Tensor:
-    largest = runs.float().abs().amax(-1, keepdim=True)
-    scale = dynamic_scale(largest, spec, None if global_scale is None else global_scale.float())
-    return (_codes(runs, torch.where(scale > 0, scale, 1), None, spec.grid) * scale).to(runs.dtype)
+def _dynamic_forward(x: Tensor, spec: Spec, global_scale: Tensor | None) -> Tensor:
+    if global_scale is not None:
+        global_scale = global_scale.float()
+    absmax = x.float().abs().amax(-1, keepdim=True)  # [groups, 1]
+    scale = dynamic_scale(absmax, spec, global_scale)
+    nonzero_scale = torch.where(scale > 0, scale, 1)  # a group of zeros has a scale of 0
+    codes = to_codes(x.float(), nonzero_scale, None, spec.grid)
+    return (codes * scale).to(x.dtype)
 
 
-def _detached(*tensors: Tensor | None) -> list[Tensor | None]:
-    """So that one compiled kernel serves trained and frozen tensors alike."""
-    return [None if tensor is None else tensor.detach() for tensor in tensors]
-
-
-class _StaticQuantizer(torch.autograd.Function):
-    """Written out because autograd would keep several float32 copies of every weight."""
+class _FakeQuantize(torch.autograd.Function):
+    """Fake-quantizes with a given scale. Left to itself, autograd would keep several float32 copies of every weight."""
 
     @staticmethod
-    def forward(ctx: Any, runs: Tensor, scale: Tensor, zero_point: Tensor | None, grid: Format) -> Tensor:
-        ctx.save_for_backward(runs, scale, zero_point)
+    def forward(ctx: Any, x: Tensor, scale: Tensor, zero_point: Tensor | None, grid: Format) -> Tensor:
+        ctx.save_for_backward(x, scale, zero_point)
         ctx.grid = grid
-        return run_fused(_values, *_detached(runs, scale, zero_point), grid)
+        return run_fused(_forward, *_detached(x, scale, zero_point), grid)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *run_fused(_gradients, *_detached(grad.contiguous(), *ctx.saved_tensors), ctx.grid), None, None
+        x, scale, zero_point = ctx.saved_tensors
+        grad_x, grad_scale = run_fused(_backward, *_detached(grad.contiguous(), x, scale, zero_point), ctx.grid)
+        return grad_x, grad_scale, None, None
 
 
-class _DynamicQuantizer(torch.autograd.Function):
-    """The scale follows the input, so the whole gradient passes."""
+class _DynamicFakeQuantize(torch.autograd.Function):
+    """Fake-quantizes with a scale that follows each group's largest magnitude, so the STE passes the whole gradient."""
 
     @staticmethod
-    def forward(ctx: Any, runs: Tensor, spec: Spec, global_scale: Tensor | None) -> Tensor:
-        return run_fused(_dynamic_values, runs.detach(), spec, *_detached(global_scale))
+    def forward(ctx: Any, x: Tensor, spec: Spec, global_scale: Tensor | None) -> Tensor:
+        return run_fused(_dynamic_forward, x.detach(), spec, *_detached(global_scale))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return grad, None, None
 
 
-def to_fields(codes: Tensor, spec: Spec, zero_point: Tensor | None = None) -> Tensor:
-    """Each code as the unsigned number that stores it. `zero_point` has the shape of the codes, or broadcasts."""
-    grid = spec.grid
-    if grid.levels:
-        return torch.bucketize(codes.contiguous(), level_table(grid.levels, codes.device)[1]).to(torch.uint8)
-    if grid.mantissa_bits is None:
-        return ((codes if zero_point is None or grid.has_offset else codes + zero_point) - grid.lowest).to(torch.uint8)
-    # A sign bit, then the magnitude's place on the grid, which has 2^mantissa_bits more codes for each wider cell.
-    width = cell_width(codes, grid)
-    doublings = (width.view(torch.int32) >> 23) - (127 + int(math.log2(grid.smallest_normal)) - grid.mantissa_bits)
-    place = codes.abs() / width + (doublings << grid.mantissa_bits)
-    return (place + (codes < 0) * 2 ** (grid.bits - 1)).to(torch.uint8)
+def _detached(*tensors: Tensor | None) -> list[Tensor | None]:
+    """Detaches tensors, so that one compiled kernel serves trained and frozen ones alike."""
+    return [None if tensor is None else tensor.detach() for tensor in tensors]
 
 
-def from_fields(fields: Tensor, spec: Spec, zero_point: Tensor | None = None) -> Tensor:
-    grid = spec.grid
-    if grid.levels:
-        return torch.tensor(grid.levels, dtype=torch.float32, device=fields.device)[fields.int()]
-    if grid.mantissa_bits is None:
-        codes = fields.float() + grid.lowest
-        return codes if zero_point is None or grid.has_offset else codes - zero_point
-    cells, smallest = 2**grid.mantissa_bits, grid.smallest_normal / 2**grid.mantissa_bits
-    places = torch.arange(2 ** (grid.bits - 1), device=fields.device)
-    doublings = (places // cells - 1).clamp(min=0)
-    magnitudes = ((places - doublings * cells) << doublings).float() * smallest
-    return torch.cat([magnitudes, -magnitudes])[fields.int()]
+# From a weight's shape to [groups, group_size]
 
 
-def packed_width(columns: int, bits: int) -> int:
-    return -(-columns * bits // 32)
+def _as_groups(
+    weight: Tensor, spec: Spec, scale: Tensor, zero_point: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Returns the weight as [groups, group_size], and its scales and zero points as [groups, 1]."""
+    scale = _one_per_group(scale, spec, weight.shape)
+    if zero_point is not None:
+        zero_point = _one_per_group(zero_point, spec, weight.shape)
+    return weight.reshape(len(scale), -1), scale, zero_point
 
 
-def pack(fields: Tensor, bits: int) -> Tensor:
-    """uint8 fields [..., K] of 1 to 8 bits as int32 words [..., ceil(K * bits / 32)]."""
-    stream = _regroup(F.pad(fields, (0, -fields.shape[-1] % 32)), bits, 8)
-    return stream.view(torch.int32)[..., : packed_width(fields.shape[-1], bits)].contiguous()
+def _one_per_group(scale: Tensor, spec: Spec, shape: Shape) -> Tensor:
+    """Returns a weight's scales as float32 [groups, 1]. A scale that covers several rows is repeated for each."""
+    *experts, rows, columns = shape
+    if spec.per == "block":
+        group_size = math.gcd(columns, BLOCK)
+        scale = scale.repeat_interleave(BLOCK, -2).repeat_interleave(BLOCK // group_size, -1)
+        scale = scale[..., :rows, : columns // group_size]  # the last blocks may be incomplete
+    return scale.expand(*experts, rows, -1).float().reshape(-1, 1).contiguous()
 
 
-def unpack(words: Tensor, bits: int, columns: int) -> Tensor:
-    stream = words.contiguous().view(torch.uint8)
-    return _regroup(F.pad(stream, (0, -stream.shape[-1] % bits)), 8, bits)[..., :columns]
-
-
-def _regroup(pieces: Tensor, old: int, new: int) -> Tensor:
-    """The same stream of bits, in pieces of another width. It repeats its pattern after the fewest that fit both."""
-    period = math.lcm(old, new)
-    parts, wide = pieces.unflatten(-1, (-1, period // old)).unbind(-1), torch.uint8 if period == 8 else torch.int64
-    joined = reduce(operator.or_, (part.to(wide) << index * old for index, part in enumerate(parts)))
-    return torch.stack([(joined >> at & 2**new - 1).to(torch.uint8) for at in range(0, period, new)], -1).flatten(-2)
-
-
-def stored_codes(weight: Tensor, spec: Spec, shape: Shape, scale: Tensor, zero_point: Tensor | None) -> Tensor:
-    """The codes of a weight, whether it is unrounded or packed."""
-    if weight.is_floating_point():
-        return weight_codes(weight, spec, scale, zero_point)
-    zero_point = None if zero_point is None else per_weight(zero_point, spec, shape).flatten(0, -2)
-    return run_fused(_unpack_codes, weight.detach().flatten(0, -2), spec, shape[-1], zero_point).view(shape)
-
-
-def _unpack_codes(words: Tensor, spec: Spec, columns: int, zero_point: Tensor | None) -> Tensor:
-    return from_fields(unpack(words, spec.grid.bits, columns), spec, zero_point)
+def expand_scales(scale: Tensor, spec: Spec, shape: Shape) -> Tensor:
+    """Repeats a weight's scales (or zero points) so that there is one for each element: [..., N, K]."""
+    scale = _one_per_group(scale, spec, shape)
+    group_size = math.prod(shape) // len(scale)
+    return scale.expand(-1, group_size).reshape(shape)

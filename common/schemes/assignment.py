@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 from ..quant.formats import BLOCK, Spec
-from ..quant.plan import Plan, Site
+from ..quant.plan import LayerInfo, Plan
 from ..system.errors import UserError, did_you_mean
 from ..system.ranks import say
 from .presets import STOCK_EXCLUSIONS
@@ -43,7 +43,7 @@ def matches(pattern: str, name: str, origin: str = "The pattern") -> bool:
         raise UserError(f"{origin} {pattern!r} is not a valid regular expression: {error}.") from None
 
 
-def ignored_by(patterns: list[str], sites: dict[str, Site], others: list[str]) -> dict[str, str]:
+def ignored_by(patterns: list[str], sites: dict[str, LayerInfo], others: list[str]) -> dict[str, str]:
     """Return the layers, and those of `others`, that --ignore names, each with the words that name it."""
     ignored: dict[str, str] = {}
     names = [*sites, *others]
@@ -57,7 +57,7 @@ def ignored_by(patterns: list[str], sites: dict[str, Site], others: list[str]) -
 
 
 def assign(
-    scheme: Scheme, sites: dict[str, Site], attention: list[str], ignored: dict[str, str], is_tied: bool = False
+    scheme: Scheme, sites: dict[str, LayerInfo], attention: list[str], ignored: dict[str, str], is_tied: bool = False
 ) -> Plan:
     """Return the plan that a scheme gives for a model's layers and attention modules.
 
@@ -116,7 +116,7 @@ def assign(
     return plan
 
 
-def _tie_head_to_embedding(plan: Plan, sites: dict[str, Site]) -> Plan:
+def _tie_head_to_embedding(plan: Plan, sites: dict[str, LayerInfo]) -> Plan:
     """Return the plan with no format of the head's own. The head is the embedding, whether quantized or not."""
     embedding = next(name for name, site in sites.items() if site.kind == "embedding")
     head = next(name for name, site in sites.items() if site.kind == "head")
@@ -132,7 +132,7 @@ def _tie_head_to_embedding(plan: Plan, sites: dict[str, Site]) -> Plan:
     return replace(plan, weights=weights, left_alone=left_alone, tied=True)
 
 
-def _is_too_narrow(site: Site, choice: Choice) -> bool:
+def _is_too_narrow(site: LayerInfo, choice: Choice) -> bool:
     """Say whether a layer is narrower than any group that a named scheme could give it.
 
     Some models mix a handful of numbers with an nn.Linear. A scheme that is given by name does not mean those.
@@ -144,7 +144,7 @@ def _is_too_narrow(site: Site, choice: Choice) -> bool:
     return isinstance(spec, Spec) and site.shape[-1] < min(spec.group_size or 0, SMALLER_GROUPS[-1])
 
 
-def _apply_rules(scheme: Scheme, sites: dict[str, Site], attention: list[str]) -> dict[str, Choice]:
+def _apply_rules(scheme: Scheme, sites: dict[str, LayerInfo], attention: list[str]) -> dict[str, Choice]:
     """Return what the rules say about each quantizer of the model, by its name. Later rules win."""
     choices = {f"{name}.{which}_bmm_quantizer": Choice("kv", "kv") for name in attention for which in "kv"}
     for name, site in sites.items():
@@ -205,7 +205,7 @@ def _chosen_spec(scheme: Scheme, choices: dict[str, Choice], quantizer: str) -> 
     return spec
 
 
-def _fit_to_layer(spec: Spec, name: str, site: Site, may_shrink: bool) -> Spec:
+def _fit_to_layer(spec: Spec, name: str, site: LayerInfo, may_shrink: bool) -> Spec:
     """Return `spec` if it fits the layer's shape, and refuse it if not. With `may_shrink`, try smaller groups first."""
     *experts, rows, width = site.shape
     leave_out = f"leave it out with --ignore {name.rpartition('.')[2]}"
@@ -215,11 +215,11 @@ def _fit_to_layer(spec: Spec, name: str, site: Site, may_shrink: bool) -> Spec:
     if spec.group_size is None:
         return spec
     for size in (spec.group_size, *SMALLER_GROUPS) if may_shrink else (spec.group_size,):
-        divisor = max(size, spec.span) if spec.grid.in_gguf else size  # a GGUF block can hold several groups
+        divisor = max(size, spec.width_multiple) if spec.grid.in_gguf else size  # a GGUF block can hold several groups
         if width % divisor == 0:
             return replace(spec, group_size=size)
     if spec.grid.in_gguf:
-        fix = f"Choose a format whose blocks divide it; this one has {spec.span} weights in each"
+        fix = f"Choose a format whose blocks divide it; this one has {spec.width_multiple} weights in each"
     elif spec.is_integer:
         fix = "Choose a --group_size (or a rule's block_sizes) that divides it, or -1 for per channel"
     else:

@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..quant.formats import BLOCK, FORMATS, Spec, stored_bytes
-from ..quant.plan import Plan, Site
-from ..quant.quantizers import quantize_weight
-from ..quant.solvers import find_scales, find_signed_scales
+from ..quant.formats import BLOCK, FORMATS, Spec
+from ..quant.packing import stored_bytes
+from ..quant.plan import LayerInfo, Plan
+from ..quant.quantizers import fake_quantize_weight
+from ..quant.scale_search import find_scales, find_signed_scales
 from .engines import FUSED
 from .presets import ACTIVATION_FORMATS, INTEGER_BITS, NAMED_FORMATS, WEIGHT_FORMATS
 from .rules import QUANTIZERS, Scheme
@@ -29,7 +30,7 @@ class Option(NamedTuple):
     weights: dict[str, Spec | None]  # None leaves a layer unquantized
 
 
-def options_for(plan: Plan, sites: dict[str, Site], fixed: list[str], dtype: torch.dtype) -> list[list[Option]]:
+def options_for(plan: Plan, sites: dict[str, LayerInfo], fixed: list[str], dtype: torch.dtype) -> list[list[Option]]:
     """Return the options of each set of layers that must share a format, from small to large.
 
     Layers in `fixed` keep the plan's format. An option is dropped if a smaller one has no more error.
@@ -59,7 +60,7 @@ def options_for(plan: Plan, sites: dict[str, Site], fixed: list[str], dtype: tor
     return all_options
 
 
-def _shared_format_key(name: str, site: Site) -> Hashable:
+def _shared_format_key(name: str, site: LayerInfo) -> Hashable:
     """Return one key for the layers that engines read with one scheme: all experts, or the parts of a fused matrix."""
     if site.kind == "expert":
         return "experts"
@@ -67,11 +68,11 @@ def _shared_format_key(name: str, site: Site) -> Hashable:
     return (name[: fused.start()], fused.lastgroup) if fused else name
 
 
-def _suits(spec: Spec | None, site: Site, is_pruned: bool) -> bool:
+def _suits(spec: Spec | None, site: LayerInfo, is_pruned: bool) -> bool:
     """Say whether a format divides the layer's width, and can store a pruned layer's zeros."""
     if spec is None:
         return True
-    return site.shape[-1] % spec.span == 0 and (spec.grid.holds_zero or not is_pruned)
+    return site.shape[-1] % spec.width_multiple == 0 and (spec.grid.holds_zero or not is_pruned)
 
 
 def _candidate_formats(spec: Spec, is_gguf: bool) -> list[Spec | None]:
@@ -92,11 +93,11 @@ def squared_error(spec: Spec | None) -> float:
     """Return a format's mean squared error on weights from the standard normal distribution."""
     if spec is None:
         return 0.0
-    width = spec.span * math.ceil(2048 / spec.span)
+    width = spec.width_multiple * math.ceil(2048 / spec.width_multiple)
     weight = torch.randn(16, width, generator=torch.Generator().manual_seed(0))
     is_signed = spec.symmetric and spec.grid.mantissa_bits is None and spec.scales_within_rows
     scale, zero_point, _ = (find_signed_scales if is_signed else find_scales)(weight, spec, torch.ones(width))
-    return float((quantize_weight(weight, spec, scale, zero_point) - weight).square().mean())
+    return float((fake_quantize_weight(weight, spec, scale, zero_point) - weight).square().mean())
 
 
 def choose(options: list[list[Option]], sensitivities: Mapping[str, float], budget: int) -> dict[str, Spec | None]:

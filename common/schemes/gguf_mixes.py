@@ -7,7 +7,7 @@ import re
 from typing import Any, NamedTuple
 
 from ..quant.formats import Spec
-from ..quant.plan import Site
+from ..quant.plan import LayerInfo
 from .presets import WEIGHT_FORMATS
 
 _ALIASES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}
@@ -28,13 +28,13 @@ _ROLES = {
 class MixFacts(NamedTuple):
     """Holds what llama-quantize looks at in a model when it chooses types."""
 
-    sites: dict[str, Site]
+    sites: dict[str, LayerInfo]
     is_tied: bool
     blocks: int
     queries_per_key: int
 
 
-def with_llama_cpp_widths(sites: dict[str, Site], config: Any) -> dict[str, Site]:
+def with_llama_cpp_widths(sites: dict[str, LayerInfo], config: Any) -> dict[str, LayerInfo]:
     """Return the layers, each with the width that a GGUF block has to divide.
 
     That is the whole width, except in Qwen3.5's linear attention. If it has more value heads than key heads, llama.cpp
@@ -62,7 +62,7 @@ def formats_of_mix(name: str, model: MixFacts) -> dict[str, Spec]:
     for layer, site in sites.items():
         chosen: str | None = None
         if site.kind == "head" or (site.kind == "embedding" and model.is_tied):
-            chosen = "Q8_0" if usual == "Q8_0" or site.shape[-1] % WEIGHT_FORMATS[usual].span else "Q6_K"
+            chosen = "Q8_0" if usual == "Q8_0" or site.shape[-1] % WEIGHT_FORMATS[usual].width_multiple else "Q6_K"
         elif has_8_experts and roles[layer] in ("value", "key"):
             chosen = "Q8_0"
         elif roles[layer] == "value":
@@ -77,7 +77,7 @@ def formats_of_mix(name: str, model: MixFacts) -> dict[str, Spec]:
             chosen = _for_down(mix, block, model.blocks)
         chosen = chosen or usual
         for spec in (WEIGHT_FORMATS[chosen], WEIGHT_FORMATS[_FALLBACKS.get(chosen, chosen)]):
-            if site.shape[-1] % spec.span == 0:
+            if site.shape[-1] % spec.width_multiple == 0:
                 formats[layer] = spec
                 break
     return formats

@@ -4,7 +4,8 @@ import re
 from dataclasses import replace
 from typing import NamedTuple
 
-from ..quant.formats import BLOCK, FORMATS, Sparsity, Spec
+from ..quant.formats import BLOCK, FORMATS, Spec
+from ..quant.masks import Sparsity
 from ..system.errors import UserError
 
 # Each number format with its usual scales: in its own groups if it has any, and otherwise per channel.

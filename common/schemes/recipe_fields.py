@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ..quant.plan import Site
+from ..quant.plan import LayerInfo
 from ..system.errors import UserError, did_you_mean
 from .assignment import matches
 
@@ -13,7 +13,7 @@ EVERYTHING = ("__ALL__", "__ALL_PRUNABLE__", "__ALL_QUANTIZABLE__")
 
 
 class ModelNames(NamedTuple):
-    sites: dict[str, Site]
+    sites: dict[str, LayerInfo]
     modules: dict[str, tuple[str, ...]]  # the class names, along the MRO, of every module
 
 
@@ -157,7 +157,7 @@ def _is_target(target: str, names: Iterable[str], classes: tuple[str, ...]) -> b
     return target in names or target in classes
 
 
-def _recipe_names(layer: str, site: Site) -> list[str]:
+def _recipe_names(layer: str, site: LayerInfo) -> list[str]:
     """Return the names by which a recipe may mean a layer.
 
     Recipes name a layer or its weight, and were written when experts had a gate_proj and an up_proj.

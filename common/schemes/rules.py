@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..quant.formats import BLOCK, FORMATS, Spec
-from ..quant.plan import Site
+from ..quant.plan import LayerInfo
 from ..system.errors import UserError, did_you_mean
 from .gguf_mixes import MIXES, MixFacts, formats_of_mix
 from .modelopt_files import is_modelopt_recipe, read_yaml_documents, rules_of_modelopt_recipe
@@ -113,7 +113,7 @@ def scheme_from_preset(name: str, preset: Preset, exclusions: tuple[str, ...]) -
     return Scheme(name, tuple(rules), preset.algorithm, 1.0 if preset.algorithm == "smoothquant" else None)
 
 
-def with_embedding(scheme: Scheme, format_name: str, group_size: int | None, sites: dict[str, Site]) -> Scheme:
+def with_embedding(scheme: Scheme, format_name: str, group_size: int | None, sites: dict[str, LayerInfo]) -> Scheme:
     """Apply --embedding_format, which replaces whatever the scheme says of the embedding and the head."""
     spec = WEIGHT_FORMATS.get(format_name.upper())
     if not spec:

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..calibration.blocks import Findings, calibrate_blocks, with_findings
-from ..calibration.layers import Calibration
-from ..calibration.rehearsal import rehearse
+from ..calibration.forward_check import check_block_by_block_forward
+from ..calibration.options import Calibration
+from ..calibration.sequential import BlockReport, calibrate_blocks, updated_plan
 from ..data.batches import attention_sink_samples, batch_by_length, calibration_samples
 from ..data.rows import added_prefix
 from ..model.experts import is_routed_expert
@@ -46,7 +46,7 @@ def calibrate(run: Run) -> None:
             return say(f"Calibration is already done, in {run.start_folder}.")
         write_blocks(run, run.calibration)
         agree_on_compiling()
-        plan = on_main(lambda: reduce(with_findings, _findings(run), run.plan))
+        plan = on_main(lambda: reduce(updated_plan, _findings(run), run.plan))
         on_main(lambda: run.output.write_text("start/plan.json", json_text(asdict(plan))))
         left = on_main(lambda: [name for findings in _findings(run) for name in findings.not_smoothed])
     if left:
@@ -58,7 +58,7 @@ def calibrate(run: Run) -> None:
 def write_blocks(run: Run, how: Calibration) -> None:
     sites, plan = run.input.sites, replace(run.plan, packed=False, adapter=None)
     read = with_fresh_tensors(run.input.read, run.input.plan, plan, sites, run.flags.seed)
-    on_main(lambda: rehearse(empty_model(run.config, run.input.access), plan, read))
+    on_main(lambda: check_block_by_block_forward(empty_model(run.config, run.input.access), plan, read))
     blocks_done = on_main(lambda: len(list(run.start_folder.glob("block-*.safetensors")))) * how.is_sequential
     finished = together(lambda: [as_planned(_calibrated(run), plan, sites)] if blocks_done else [])
 
@@ -66,8 +66,8 @@ def write_blocks(run: Run, how: Calibration) -> None:
         is_plain = name.endswith(".weight") and not (run.plan.packed or run.input.plan.packed)
         return is_plain and torch.equal(run.input.read(name), tensor.cpu())
 
-    def write(block: int | None, tensors: dict[str, Tensor], findings: Findings) -> None:
-        planned = as_planned(tensors.__getitem__, with_findings(run.plan, findings), sites)
+    def write(block: int | None, tensors: dict[str, Tensor], findings: BlockReport) -> None:
+        planned = as_planned(tensors.__getitem__, updated_plan(run.plan, findings), sites)
         file = Path("start", "outside.safetensors" if block is None else f"block-{block:04}.safetensors")
         # An adapter's checkpoints take all their frozen weights from here.
         new = [name for name in tensors if run.plan.adapter or not is_as_it_came(name, tensors[name])]
@@ -83,12 +83,12 @@ def write_blocks(run: Run, how: Calibration) -> None:
         on_main(partial(write, block, tensors, findings))
 
 
-def _restoring_codes(run: Run) -> Callable[[dict[str, Tensor], Findings], None]:
+def _restoring_codes(run: Run) -> Callable[[dict[str, Tensor], BlockReport], None]:
     """Puts published codes and scales back into a calibrated block, before later blocks see its outputs."""
     layers, packing = run.layers_with_codes, run.input.packing
     published = codes_as_published(run.input.folder, packing, run.input.layout) if packing and layers else None
 
-    def restore(tensors: dict[str, Tensor], findings: Findings) -> None:
+    def restore(tensors: dict[str, Tensor], findings: BlockReport) -> None:
         for layer in (layer for layer in layers if f"{layer}.scale" in tensors):
             assert published
             for name, tensor in published(layer, run.plan.weights[layer]).items():
@@ -119,8 +119,8 @@ def _batches(run: Run, how: Calibration) -> list[Tensor]:
     return batch_by_length(rows + more, None if has_experts else _TOKENS_TO_PROBE)
 
 
-def _findings(run: Run) -> list[Findings]:
-    return [Findings(**json.loads(each["findings"])) for each in TensorFiles(run.start_folder).metadata]
+def _findings(run: Run) -> list[BlockReport]:
+    return [BlockReport(**json.loads(each["findings"])) for each in TensorFiles(run.start_folder).metadata]
 
 
 def _calibrated(run: Run) -> Reader:

@@ -55,7 +55,7 @@ class Evidence:
         try:
             return evaluate(self.model, count, map(run_original, batches), list(rows.by_source))
         finally:
-            original.release()
+            original.reshard()
 
     def _original(self) -> LanguageModel:
         return self.loaded or load_frozen(self.run.original, self.run.flags)

@@ -2,22 +2,28 @@
 
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import Field, FrozenInstanceError, dataclass, field, fields
 from pathlib import Path
 from typing import Any, TypeVar, cast
+
+from ..calibration.algorithms import ALGORITHMS
 
 OWN_TEXT_SIZE = {"cpu": (128, 128), "accelerator": (4096, 512)}  # rows, and tokens in each
 # A run keeps these too, though its script may have no such flag.
 DECIDED = ("global_batch_size", "teacher_model", "own_text_size", "sized_rules", "cells_a_step", "casts_kv")
 T = TypeVar("T")
-CALIBRATORS = ["max", "mse", "gptq", "reconstruct", "smoothquant", "awq"]
 PRUNERS = ["sparsegpt", "wanda", "magnitude"]
 SCHEDULES = ["linear", "cosine", "cosine_with_restarts", "constant", "constant_with_warmup", "inverse_sqrt"]
 
 
 def flag(
-    default: Any, help: str, *, choices: list | None = None, at_least: float | None = None, when: dict | None = None
+    default: Any,
+    help: str,
+    *,
+    choices: Collection | None = None,
+    at_least: float | None = None,
+    when: dict | None = None,
 ) -> Any:
     """A documented dataclass field that becomes a flag.
 
@@ -89,7 +95,7 @@ class QuantizationFlags:
     calib_algorithm: str | None = flag(
         None,
         "how to find codes (default: the scheme's own, else reconstruct; gptq on little text)",
-        choices=CALIBRATORS,
+        choices=ALGORITHMS,
     )
     smoothing_strength: float | None = flag(None, "apply SmoothQuant first, with this alpha from 0 to 1", at_least=0)
     dampening: float = flag(

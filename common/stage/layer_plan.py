@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
+from ..calibration.algorithms import algorithm_named
 from ..model.architecture import find_attention, find_blocks, unreached_weights
-from ..quant.plan import Adapter, Plan, Site
+from ..quant.plan import Adapter, LayerInfo, Plan
 from ..schemes.assignment import assign, ignored_by
 from ..schemes.engines import LayerSpecs, attention_heads, name_some, warnings_for
 from ..schemes.existing_zeros import has_zeros, looks_pruned
@@ -126,7 +127,7 @@ def _quantized(flags: Settings, model: ModelFolder) -> tuple[Plan, Scheme | None
         say(f"{model.name} is already quantized this way, so it is not calibrated again.")
         return plan, None
 
-    strength, is_awq = flags.smoothing_strength, (flags.calib_algorithm or scheme.algorithm) == "awq"
+    strength, is_awq = flags.smoothing_strength, algorithm_named(flags.calib_algorithm or scheme.algorithm).applies_awq
     if strength is not None and (strength > 1 or is_awq):
         raise UserError(f"--smoothing_strength {strength} must be from 0 to 1, and not go with awq.")
     plan = replace(plan, quant_cfg=scheme.name, weights=chosen.weights, inputs=chosen.inputs, kv=chosen.kv)
@@ -135,7 +136,7 @@ def _quantized(flags: Settings, model: ModelFolder) -> tuple[Plan, Scheme | None
     ), scheme
 
 
-def _passed_over(model: Any, sites: dict[str, Site]) -> dict[str, str]:
+def _passed_over(model: Any, sites: dict[str, LayerInfo]) -> dict[str, str]:
     """The matrices that are no site, and why."""
     known, stack = {site.parameter for site in sites.values()}, find_blocks(model)[0] + "."
     others = [name for name, parameter in model.named_parameters() if parameter.ndim > 1 and name not in known]
@@ -183,8 +184,10 @@ def layers_to_prune(flags: Settings, recipe: StageRecipe, model: ModelFolder) ->
     if not names:
         raise UserError(f"--ignore {' '.join(flags.ignore)} leaves no layer to prune. Ignore fewer.")
     for name in names:
-        if (width := model.sites[name].shape[-1]) % (pattern.run or 1):
-            problem = f"--sparsity {flags.sparsity}: {pattern.run} does not divide the width of {name} ({width})."
+        if (width := model.sites[name].shape[-1]) % (pattern.group_size or 1):
+            problem = (
+                f"--sparsity {flags.sparsity}: {pattern.group_size} does not divide the width of {name} ({width})."
+            )
             raise UserError(f"{problem} Choose another pattern, or --ignore that layer.")
     if model.plan.packed:
         raise UserError(f"{model.name} is packed, so it cannot be pruned. Prune first, and --compress afterwards.")

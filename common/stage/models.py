@@ -8,8 +8,8 @@ import torch
 from ..exports import usual_format
 from ..exports.coded_model import CodedModel
 from ..model.language_model import LanguageModel
-from ..model.loading import Placement, Trained, load_sharded
 from ..model.sampling import Sampling, sample_tokens
+from ..model.sharding import LoadOptions, TrainOptions, load_sharded
 from ..storage.hub import Access, empty_model
 from ..storage.model_folder import ModelFolder, open_model
 from ..storage.stage_files import plan_from_json
@@ -39,8 +39,10 @@ def load_model(run: Run) -> LanguageModel:
         read = together(lambda: starting_weights(run, plan))
         if scale_rate_in_cells(plan):
             read = with_scattered_scales(read, plan)
-        plain, how = empty_model(run.config, run.input.access), flags.picked(Placement)
-        trained = Trained(flags.scale_learning_rate > 0, bool(flags.gradient_checkpointing), flags.router_loss_weight)
+        plain, how = empty_model(run.config, run.input.access), flags.picked(LoadOptions)
+        trained = TrainOptions(
+            flags.scale_learning_rate > 0, bool(flags.gradient_checkpointing), flags.router_loss_weight
+        )
         return _with_notices(load_sharded(plain, plan, read, how, trained if flags.do_train else None), flags)
 
 
@@ -54,16 +56,16 @@ def load_teacher(run: Run) -> LanguageModel | None:
 
 def load_frozen(source: ModelFolder, flags: Settings) -> LanguageModel:
     source.check_files_together()
-    return load_sharded(empty_model(source.config, source.access), source.plan, source.read, flags.picked(Placement))
+    return load_sharded(empty_model(source.config, source.access), source.plan, source.read, flags.picked(LoadOptions))
 
 
 def _with_notices(model: LanguageModel, flags: Settings) -> LanguageModel:
     name = type(model.model).__name__
     if not model.chunks_logits:
         say(f"{name} computes its logits in a way of its own, so they are taken whole. That needs more memory.")
-    if flags.packing and not model.packs:
+    if flags.packing and not model.can_pack:
         say(f"Packed documents would see each other in {name}, so each gets a padded row. That is slower.")
-    elif not (model.by_boundaries or flags.attn_implementation):
+    elif not (model.uses_varlen or flags.attn_implementation):
         say(f"{name} attends through a mask of its own, whose memory grows with the square of a row's length.")
     return model
 

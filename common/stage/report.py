@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..model.architecture import text_size
+from ..quant.packing import bits_per_weight
 from ..quant.plan import Plan
 from ..storage.model_folder import ModelFolder
 from ..system.device import device
@@ -93,7 +94,7 @@ def describe_plan(run: Run, plan: Plan) -> str:
             everything += math.prod(sites[untied].shape)
         shapes = [(sites[name].shape, spec) for name, spec in plan.weights.items()]
         count = sum(math.prod(shape) for shape, _ in shapes)
-        bits = sum(math.prod(shape) * spec.bits_per_weight(shape) for shape, spec in shapes)
+        bits = sum(math.prod(shape) * bits_per_weight(spec, shape) for shape, spec in shapes)
         overall = (bits + max(everything - count, 0) * plain_bits) / everything
         lines.append(f"  {bits / count:.2f} bits per weight in the quantized layers, {overall:.2f} in the whole model")
     return "\n".join(lines)

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ..calibration.layers import Calibration
+from ..calibration.options import Calibration
 from ..data.selection import Data
 from ..model.architecture import find_blocks
 from ..quant.plan import Plan

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from ..calibration.layers import SOLVERS, Calibration
+from ..calibration.algorithms import algorithm_named
+from ..calibration.options import Calibration
 from ..data.batches import TrainingSequences, shuffled
 from ..data.rows import added_prefix
 from ..data.selection import Data
@@ -120,8 +121,9 @@ def for_compression(
             asked = "max" if len(on_grid) == len(plan.weights) else "gptq"  # these leave published codes as they are
         decided["casts_kv"] = scheme.casts_kv
         decided["calib_algorithm"] = asked or _default_algorithm(flags, data)
-        if decided["calib_algorithm"] == "smoothquant" and flags.smoothing_strength is None:
-            decided["smoothing_strength"] = 0.5 if scheme.smoothing_strength is None else scheme.smoothing_strength
+        strength = algorithm_named(decided["calib_algorithm"]).smoothing_strength
+        if strength is not None and flags.smoothing_strength is None:
+            decided["smoothing_strength"] = strength if scheme.smoothing_strength is None else scheme.smoothing_strength
     if flags.sparsity:
         decided["prune_algorithm"] = flags.prune_algorithm or ("magnitude" if is_gradual else "sparsegpt")
     if "scale_learning_rate" not in flags.chosen and (rate := scale_rate_in_cells(plan)):
@@ -166,7 +168,7 @@ def with_own_text_share(flags: Settings, data: Data, calibration: Calibration | 
     if flags.own_text_share is not None:
         return flags
     is_narrow = len(flags.dataset) == 1 and not flags.recipe and data.train.lengths.sum() >= _TOKENS_TO_RECONSTRUCT
-    is_ours = plan.is_quantized and (distils or flags.calib_algorithm == "reconstruct")
+    is_ours = plan.is_quantized and (distils or algorithm_named(flags.calib_algorithm).reconstructs)
     return flags.having(own_text_share=_OWN_TEXT_SHARE if is_narrow and is_ours and not obstacle else 0.0)
 
 
@@ -175,7 +177,7 @@ def with_rate_in_cells(
 ) -> Settings:
     """Where training has the aim that calibration solved for, so that most codes are already right."""
     stages = [vars(flags), *(stage["flags"] for stage in model.record["stages"])]
-    is_solved = plan.weights and any(stage.get("calib_algorithm") in SOLVERS for stage in stages)
+    is_solved = plan.weights and any(algorithm_named(stage.get("calib_algorithm")).solves_codes for stage in stages)
     has_that_aim = teaches_itself and not flags.label_loss_weight
     if "learning_rate" in flags.chosen or plan.adapter or not (is_solved and has_that_aim and training.steps):
         return flags

@@ -4,9 +4,10 @@ import math
 import shutil
 from typing import Any, NamedTuple
 
-from ..calibration.coupling import bytes_to_measure
-from ..model.architecture import find_blocks, find_sites, text_size
-from ..model.loading import may_attend_by_boundaries
+from ..calibration.algorithms import algorithm_named
+from ..calibration.output_hessian import output_hessian_bytes
+from ..model.architecture import describe_layers, find_blocks, text_size
+from ..model.probes import may_use_varlen_attention
 from ..quant.plan import Plan
 from ..system.device import LOGITS_PER_CHUNK, device, kind_of
 from ..system.files import existing_parent
@@ -40,7 +41,7 @@ def estimate(
 ) -> Needs:
     """`model` and `teacher` have no weights. `tokens` is what one rank's batch holds."""
     config, size = model.config.get_text_config(), 2 if flags.bf16 else 4
-    (stack, blocks), sites = find_blocks(model), find_sites(model)
+    (stack, blocks), sites = find_blocks(model), describe_layers(model)
     total, block = text_size(model), max(sum(p.numel() for p in block.parameters()) for block in blocks)
     outside = total - sum(parameter.numel() for parameter in blocks.parameters())
     count = {name: math.prod(site.shape) for name, site in sites.items()}
@@ -71,7 +72,7 @@ def estimate(
     gathered = (outside + 2 * block) * size * (2 if teacher or flags.do_eval else 1)
     reducing = (outside + block) * (size + 4) if trained and not adapter else 0
     logits = min(tokens * config.vocab_size, LOGITS_PER_CHUNK[device_type]) * 12
-    if not may_attend_by_boundaries(model) or flags.attn_implementation in ("eager", "sdpa"):
+    if not may_use_varlen_attention(model) or flags.attn_implementation in ("eager", "sdpa"):
         # A mask for each row. Eager attention also keeps every head's weights.
         heads = 3 * getattr(config, "num_attention_heads", 0) * (model.config._attn_implementation == "eager")
         kept += (
@@ -81,10 +82,10 @@ def estimate(
 
     hessians = sum(math.prod(site.shape[:-2]) * site.shape[-1] ** 2 for site in first)
     largest = max((math.prod(site.shape) for site in first), default=0)
-    # Reconstruction also measures how rows are coupled, and keeps the original's stream and two targets.
-    reconstructs = flags.calib_algorithm == "reconstruct"
-    coupling = sum(bytes_to_measure(site.shape[0]) for site in first if site.kind != "expert") * reconstructs
-    calibration = ((outside + block) * size + 12 * hessians + 20 * largest + coupling) * bool(calibration_tokens)
+    # Reconstruction also measures output Hessians, and keeps the original's stream and two targets.
+    reconstructs = algorithm_named(flags.calib_algorithm).reconstructs
+    of_outputs = sum(output_hessian_bytes(site.shape[0]) for site in first if site.kind != "expert") * reconstructs
+    calibration = ((outside + block) * size + 12 * hessians + 20 * largest + of_outputs) * bool(calibration_tokens)
     copies = 4 if reconstructs else 1
     on_host = copies * calibration_tokens / (flags.shard_size or ranks) * config.hidden_size * size
     checkpoint = 12 * trained + (0 if adapter else frozen)

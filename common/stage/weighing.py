@@ -3,10 +3,10 @@
 from contextlib import suppress
 from dataclasses import replace
 
-from ..calibration.layers import Calibration
-from ..calibration.sensitivity import shares_of_kl
+from ..calibration.options import Calibration
+from ..calibration.sensitivity import layer_sensitivities
 from ..model.batch import Document, batches_of_a_step
-from ..model.loading import Placement, Trained, load_sharded
+from ..model.sharding import LoadOptions, TrainOptions, load_sharded
 from ..quant.plan import Plan
 from ..storage.hub import empty_model
 from ..system.ranks import (
@@ -39,15 +39,15 @@ def weigh_layers(run: Run, low: Plan) -> dict[str, float]:
         write_blocks(probe, how)
         read, trained = (
             away_from_edges(starting_weights(probe, probe.plan), probe.plan),
-            Trained(False, bool(flags.gradient_checkpointing), 0),
+            TrainOptions(False, bool(flags.gradient_checkpointing), 0),
         )
         model = load_sharded(
-            empty_model(probe.config, run.input.access), probe.plan, read, flags.picked(Placement), trained
+            empty_model(probe.config, run.input.access), probe.plan, read, flags.picked(LoadOptions), trained
         )
         rows = [[Document(ids, ids)] for ids in calibration_rows(probe, unseen=True)]
         rows += rows[:1] * (-len(rows) % world_size())  # every rank takes part in every pass
         batches = batches_of_a_step([[row] for row in rows[rank() :: world_size()]], 0)
-        shares = shares_of_kl(model, load_frozen(run.input, flags), run.input.read, batches)
+        shares = layer_sensitivities(model, load_frozen(run.input, flags), run.input.read, batches)
         on_main(lambda: _discard(probe))
         return on_main(lambda: shares)
 

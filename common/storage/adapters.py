@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..model.architecture import find_blocks
-from ..quant.plan import Adapter, Reader, Site
+from ..quant.plan import Adapter, LayerInfo, Reader
 from ..system.errors import UserError, did_you_mean
 from ..system.files import read_json, write_text
 from .layout import Layout
@@ -22,7 +22,7 @@ _STARTS_THAT_KEEP_THE_BASE = ("gaussian", "eva", "orthogonal", "mica", "nora")  
 _MERGE_FIRST = "Merge it with peft's merge_and_unload(), and pass the merged model."
 
 
-def adapted_layers(targets: list[str], sites: dict[str, Site]) -> list[str]:
+def adapted_layers(targets: list[str], sites: dict[str, LayerInfo]) -> list[str]:
     from peft import LoraConfig
     from peft.tuners.tuners_utils import check_target_module_exists
 
@@ -39,7 +39,7 @@ def adapted_layers(targets: list[str], sites: dict[str, Site]) -> list[str]:
     return [name for name in projections if name in chosen]
 
 
-def _peft_names(layers: list[str], sites: dict[str, Site]) -> dict[str, str]:
+def _peft_names(layers: list[str], sites: dict[str, LayerInfo]) -> dict[str, str]:
     """peft wraps an experts module once for each of its parameters, so the earlier ones end up deeper."""
     names = {}
     for index, layer in enumerate(layers):
@@ -51,7 +51,7 @@ def _peft_names(layers: list[str], sites: dict[str, Site]) -> dict[str, str]:
     return names
 
 
-def adapter_tensors(adapter: Adapter, sites: dict[str, Site], read: Reader) -> dict[str, torch.Tensor]:
+def adapter_tensors(adapter: Adapter, sites: dict[str, LayerInfo], read: Reader) -> dict[str, torch.Tensor]:
     tensors: dict[str, torch.Tensor] = {}
     for layer, name in _peft_names(adapter.layers, sites).items():
         lora_A, lora_B = read(f"{layer}.lora_A").cpu(), read(f"{layer}.lora_B").cpu()
@@ -64,7 +64,7 @@ def adapter_tensors(adapter: Adapter, sites: dict[str, Site], read: Reader) -> d
 def write_adapter(
     folder: Path,
     adapter: Adapter,
-    sites: dict[str, Site],
+    sites: dict[str, LayerInfo],
     tensors: dict[str, torch.Tensor],
     base: str | None,
     note: str,
@@ -82,7 +82,7 @@ def write_adapter(
     write_text(folder / "README.md", f"# LoRA adapter\n\n{note}\n")
 
 
-def published_as(adapter: Adapter, layout: Layout) -> tuple[Adapter, dict[str, Site], dict[str, str]]:
+def published_as(adapter: Adapter, layout: Layout) -> tuple[Adapter, dict[str, LayerInfo], dict[str, str]]:
     """The adapter and the sites under their names in the published class, and from those names back to ours."""
     ours = {layout.published_name(name): name for name in layout.sites}
     renamed = replace(adapter, layers=list(map(layout.published_name, adapter.layers)))
@@ -103,7 +103,7 @@ def read_foreign_adapter(folder: Path, layout: Layout) -> tuple[Adapter, Reader]
     return replace(adapter, layers=[ours[name] for name in adapter.layers]), lambda n: read(layout.published_name(n))
 
 
-def read_adapter(folder: Path, sites: dict[str, Site]) -> tuple[Adapter, Reader]:
+def read_adapter(folder: Path, sites: dict[str, LayerInfo]) -> tuple[Adapter, Reader]:
     """A peft folder as our adapter, and a reader of its `<layer>.lora_A` and `<layer>.lora_B`."""
     config: dict[str, Any] = read_json(folder / "adapter_config.json")
     unusual = [key for key in _PLAIN_LORA_ONLY if config.get(key)]

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from ..model.architecture import find_decoder, find_head, find_sites, text_names, unique_tensors
-from ..quant.plan import Reader, Site
+from ..model.architecture import describe_layers, find_decoder, find_head, text_names, unique_tensors
+from ..quant.plan import LayerInfo, Reader
 from ..system.errors import UserError
 from .hub import Access, empty_model, empty_wrapper
 from .tensor_files import TensorFiles
@@ -51,8 +51,8 @@ class Layout:
         return {name: tensor for name, tensor in unique_tensors(self.skeleton)[0].items() if name in self.names}
 
     @cached_property
-    def sites(self) -> dict[str, Site]:
-        return find_sites(self.skeleton)
+    def sites(self) -> dict[str, LayerInfo]:
+        return describe_layers(self.skeleton)
 
     @property
     def is_tied(self) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..quant.plan import Plan, Reader, Site
+from ..quant.plan import LayerInfo, Plan, Reader
 from ..system.errors import UserError
 from ..system.files import read_json
 from ..system.ranks import say, together
@@ -61,11 +61,11 @@ class ModelFolder:
         return self.layout.skeleton
 
     @property
-    def sites(self) -> dict[str, Site]:
+    def sites(self) -> dict[str, LayerInfo]:
         return self.layout.sites
 
     @cached_property
-    def projections(self) -> dict[str, Site]:
+    def projections(self) -> dict[str, LayerInfo]:
         return {name: site for name, site in self.sites.items() if site.role == "projection"}
 
     @cached_property

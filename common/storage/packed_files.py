@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..quant.formats import BLOCK, FORMATS, Shape, Spec
-from ..quant.quantizers import from_fields, packed_width, unpack
+from ..quant.packing import from_fields, packed_width, unpack
 from ..system.errors import UserError
 from .tensor_files import TensorFiles
 

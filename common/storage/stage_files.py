@@ -14,8 +14,9 @@ from torch import Tensor
 from ..model.language_model import LanguageModel
 from ..model.projection import TRAINING_ONLY, merged_weight
 from ..quant.formats import Spec
-from ..quant.plan import Adapter, Plan, Reader, Site
-from ..quant.quantizers import dequantize, learned_scale, pack, per_weight, stored_codes, to_fields
+from ..quant.packing import pack, stored_codes, to_fields
+from ..quant.plan import Adapter, LayerInfo, Plan, Reader
+from ..quant.quantizers import dequantize, expand_scales, learned_scale
 from ..system.ranks import on_main
 from .layout import Layout
 from .tensor_files import TensorWriter
@@ -88,7 +89,7 @@ def write_stage_tensors(
 
 
 def _describe_layer(
-    layer: str, tensors: dict[str, Tensor], site: Site, spec: Spec | None
+    layer: str, tensors: dict[str, Tensor], site: LayerInfo, spec: Spec | None
 ) -> tuple[dict, Tensor | None]:
     """Return its entry in layers.json, with the hash of its codes under "digest", and its fake-quantized weight."""
     mask, weight, values = tensors.get(f"{layer}.mask"), tensors[f"{layer}.weight"], None
@@ -133,14 +134,14 @@ def settled(read: Reader, names: Container[str], plan: Plan, dtype: torch.dtype)
     return read_settled
 
 
-def read_codes(read: Reader, layer: str, spec: Spec, site: Site) -> tuple[Tensor, Tensor, Tensor | None]:
+def read_codes(read: Reader, layer: str, spec: Spec, site: LayerInfo) -> tuple[Tensor, Tensor, Tensor | None]:
     """A settled layer's codes, scales and zero points."""
     scale = read(f"{layer}.scale").float()
     zero_point = None if spec.symmetric else read(f"{layer}.zero_point").float()
     return stored_codes(read(f"{layer}.weight"), spec, site.shape, scale, zero_point), scale, zero_point
 
 
-def as_planned(read: Reader, plan: Plan, sites: dict[str, Site]) -> Reader:
+def as_planned(read: Reader, plan: Plan, sites: dict[str, LayerInfo]) -> Reader:
     """Pack or unpack quantized weights, where they are stored one way and the plan wants the other."""
 
     def read_as_planned(name: str) -> Tensor:
@@ -152,13 +153,13 @@ def as_planned(read: Reader, plan: Plan, sites: dict[str, Site]) -> Reader:
         codes, scale, zero_point = read_codes(read, layer, spec, sites[layer])
         if not plan.packed:
             return dequantize(codes, spec, scale, zero_point)
-        zero_point = None if zero_point is None else per_weight(zero_point, spec, codes.shape)
+        zero_point = None if zero_point is None else expand_scales(zero_point, spec, codes.shape)
         return pack(to_fields(codes, spec, zero_point), spec.grid.bits)
 
     return read_as_planned
 
 
-def with_fresh_tensors(read: Reader, has: Plan, plan: Plan, sites: dict[str, Site], seed: int) -> Reader:
+def with_fresh_tensors(read: Reader, has: Plan, plan: Plan, sites: dict[str, LayerInfo], seed: int) -> Reader:
     """Supply what `plan` adds to a model stored under `has`: new adapters, masks and scales."""
 
     def read_or_make(name: str) -> Tensor:

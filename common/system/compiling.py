@@ -1,4 +1,4 @@
-"""torch.compile with eager's exact codes, for the functions that touch every weight or logit, and for blocks.
+"""Compile whole blocks, and the functions that touch every weight or logit, so that they give eager mode's codes.
 
 Where the compiler fails, the call runs eagerly. At their next `agree_on_compiling`, all ranks stop compiling.
 """
@@ -31,12 +31,17 @@ _blocks: list[nn.Module] = []
 
 
 def set_compiling(wanted: bool) -> None:
+    """Turns compilation on or off, and forgets any failure."""
     global _enabled, _failure
-    _enabled, _failure = wanted, None
+    _enabled = wanted
+    _failure = None
 
 
 def agree_on_compiling() -> None:
-    """Every rank must call this at the same point, and no backward pass may be pending."""
+    """Stops compiling on all ranks if the compiler has failed on any.
+
+    Every rank must call this at the same point, and no backward pass may be pending.
+    """
     if _enabled and sum_over_ranks(_failure is not None)[0]:
         first = next(filter(None, gather(_failure)))
         warn(f"torch.compile failed ({first}). Running eagerly: the same codes, more slowly.")
@@ -54,6 +59,7 @@ def _compile(function: Callable, dynamic: bool | None) -> Callable:
 
 
 def _call(compiled: Callable, *arguments: Any, **keywords: Any) -> Any:
+    """Calls a compiled function. After a failure of the compiler, whatever is not yet compiled runs eagerly."""
     global _failure
     if _failure is None:
         try:
@@ -66,7 +72,7 @@ def _call(compiled: Callable, *arguments: Any, **keywords: Any) -> Any:
 
 
 def run_fused(function: Callable, *arguments: Any) -> Any:
-    """Call a function of tensors that have rows. It is compiled once, for any number of rows."""
+    """Calls `function`, compiled if compilation is on. One kernel serves any size of its tensors' first dimension."""
     if torch.compiler.is_compiling() or not _enabled or len(arguments[0]) < 2 or arguments[0].device != device():
         return function(*arguments)
     for argument in arguments:
@@ -76,7 +82,10 @@ def run_fused(function: Callable, *arguments: Any) -> Any:
 
 
 def _call_block(compiled: Callable, block: nn.Module, *arguments: Any, **keywords: Any) -> Any:
-    """One graph serves any number of rows, tokens and documents. Else the first new one would compile, mid-run."""
+    """Calls a compiled block, with the numbers of sequences, tokens and documents marked as dynamic.
+
+    Otherwise the first batch of another shape would compile again, in the middle of training.
+    """
     tensors = [leaf for leaf in tree_leaves((arguments, keywords)) if isinstance(leaf, Tensor)]
     for tensor in tensors:
         is_per_token = tensor.shape[:2] == tensors[0].shape[:2]
@@ -87,9 +96,10 @@ def _call_block(compiled: Callable, block: nn.Module, *arguments: Any, **keyword
 
 @contextmanager
 def compiled_blocks(blocks: Iterable[nn.Module]) -> Iterator[None]:
-    """These and no others. Alike blocks share one graph, which quantizes an input once however many layers read it.
+    """Compiles these blocks, and no others, for the duration of the context.
 
-    Hooks on the blocks, FSDP2's among them, stay outside the graph.
+    Blocks that are alike share one graph, which quantizes an activation once however many layers read it. Hooks on
+    the blocks, FSDP2's among them, stay outside the graph.
     """
 
     def choose(chosen: list[nn.Module]) -> None:

@@ -44,7 +44,7 @@ def evaluate(
                     measured[document.source].append(its_tokens)
                 progress.update()
     finally:
-        model.release()
+        model.reshard()
     figures, of_original = _figures("", [tokens for each in measured.values() for tokens in each])
     for source in sources if len(sources) > 1 else []:
         its_own, its_original = _figures(f"{source}/", measured[source])
@@ -63,7 +63,7 @@ def evaluate_loss(model: LanguageModel, loss: Loss, batches: Sequence[Batch]) ->
             stop_if_requested()
             total += float(loss(replace(batch, step_tokens=int(tokens), step_labels=int(labels)))["loss"])
     finally:
-        model.release()
+        model.reshard()
     return sum_over_ranks(total)[0]
 
 

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 
-from ..model.batch import Row
+from ..model.batch import PackedSequence
 from ..model.language_model import LanguageModel
 from ..system.compiling import agree_on_compiling
 from ..system.errors import Interrupted, UserError
@@ -33,7 +33,7 @@ class Training(Stepping):
 def training_steps(
     model: LanguageModel,
     optimizers: Optimizers,
-    data: Iterator[tuple[int, list[list[Row]]]],
+    data: Iterator[tuple[int, list[list[PackedSequence]]]],
     how: Training,
     progress: Progress,
     log: Callable[[int, dict[str, float]], None],

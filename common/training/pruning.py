@@ -10,8 +10,7 @@ from torch import Tensor
 
 from ..model.language_model import LanguageModel
 from ..model.projection import merged_weight
-from ..quant.formats import Sparsity
-from ..quant.solvers import partial_mask
+from ..quant.masks import Sparsity, partial_mask
 from ..system.shards import local, my_rows, whole
 
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn, optim
 from transformers import get_scheduler
 
 from ..model.architecture import find_blocks
-from ..model.batch import Batch, Document, Row, batches_of_a_step
+from ..model.batch import Batch, Document, PackedSequence, batches_of_a_step
 from ..model.language_model import LanguageModel
 from ..system.device import upload
 from ..system.errors import UserError
@@ -59,7 +59,7 @@ class Step:
         for name, term in terms.items():
             self._terms[name] = self._terms.get(name, 0) + upload(term).detach().double()
         self._recorded += 1
-        self._model.add_up_copies(self._recorded >= len(self.batches) - 1)
+        self._model.set_requires_all_reduce(self._recorded >= len(self.batches) - 1)
 
     @property
     def is_finite(self) -> bool:
@@ -100,14 +100,14 @@ def step_maker(model: LanguageModel, optimizers: Optimizers, how: Stepping) -> C
     factor = get_scheduler(name, optim.SGD([torch.zeros(1)], lr=1.0), how.warmup_steps, how.steps).lr_lambdas[0]
 
     @contextmanager
-    def new_step(number: int, rows: list[list[Row]]) -> Iterator[Step]:
+    def new_step(number: int, rows: list[list[PackedSequence]]) -> Iterator[Step]:
         for group, peak in zip(groups, peaks, strict=True):
             group["lr"] = peak * factor(number - 1)
         batches = batches_of_a_step(rows, (number - 1) / how.steps_per_epoch)
         model.train()
         # Dropout and sampling depend on the step alone, so there is no generator to save.
         torch.manual_seed(int(np.random.SeedSequence([how.seed, number - 1, rank()]).generate_state(1)[0]))
-        model.add_up_copies(len(batches) == 1)
+        model.set_requires_all_reduce(len(batches) == 1)
         with riding.carrying_weights():
             yield Step(number, batches, parameters, how.max_grad_norm, riding, model)
 

@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file
 from stages import assert_refused, differing, stage, start, tensors
 from transformers import AutoModelForCausalLM
 
-from common.calibration.reconstruction import gains_to_the_stream
-from common.calibration.sweep import Sweep
+from common.calibration.block_runner import BlockRunner
+from common.calibration.reconstruction import residual_gains
 from common.data.batches import attention_sink_samples, batch_by_length
 from common.system.device import device
 
@@ -78,12 +78,12 @@ def test_the_demo_has_text_enough_to_reconstruct(llama, tmp_path):
 )
 def test_the_layers_that_add_to_the_stream_are_found_with_their_factor(family, gain, tmp_path):
     model = AutoModelForCausalLM.from_pretrained(tiny.make_model(tmp_path, family)).to(device()).requires_grad_(False)
-    sweep = Sweep(model, [torch.arange(24).view(2, 12)])
+    runner = BlockRunner(model, [torch.arange(24).view(2, 12)])
     layers = {
-        name: sweep.blocks[0].get_submodule(name) for name in ("self_attn.o_proj", "mlp.up_proj", "mlp.down_proj")
+        name: runner.blocks[0].get_submodule(name) for name in ("self_attn.o_proj", "mlp.up_proj", "mlp.down_proj")
     }
     expected = {"self_attn.o_proj": gain, "mlp.down_proj": gain}
-    assert gains_to_the_stream(sweep, layers) == pytest.approx(expected, abs=0.01)
+    assert residual_gains(runner, layers) == pytest.approx(expected, abs=0.01)
 
 
 def test_a_later_block_makes_up_for_an_earlier_one(much_text, tmp_path):

@@ -21,9 +21,10 @@ from transformers import AutoModelForCausalLM
 
 from common.exports.coded_model import CodedMatrix
 from common.exports.gguf_blocks import blocks
-from common.quant.formats import GGUF_FORMATS
-from common.quant.quantizers import from_fields, quantize_weight, to_fields, weight_codes
-from common.quant.solvers import find_scales, find_signed_scales
+from common.quant.formats import FORMATS
+from common.quant.packing import bits_per_weight, from_fields, to_fields
+from common.quant.quantizers import fake_quantize_weight, weight_codes
+from common.quant.scale_search import find_scales, find_signed_scales
 from common.schemes.gguf_mixes import MIXES, MixFacts, formats_of_mix
 from common.schemes.presets import WEIGHT_FORMATS
 from common.stage.flags import Settings
@@ -34,7 +35,7 @@ WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "initializ
 
 
 @pytest.mark.parametrize("size", [1e-6, 0.02, 30])
-@pytest.mark.parametrize("name", GGUF_FORMATS)
+@pytest.mark.parametrize("name", [name for name, grid in FORMATS.items() if grid.in_gguf])
 def test_the_packed_bytes_are_the_trained_values(name, size):
     spec, generator = WEIGHT_FORMATS[name], torch.Generator().manual_seed(0)
     weight = (torch.randn(8, 512, generator=generator) * torch.rand(8, 512, generator=generator) * size).bfloat16()
@@ -45,9 +46,9 @@ def test_the_packed_bytes_are_the_trained_values(name, size):
         codes = weight_codes(weight, spec, scale, offset)
         assert torch.equal(from_fields(to_fields(codes, spec), spec), codes)
         data = blocks(CodedMatrix(spec, codes, scale, offset, None, None, None), spec)
-        assert data.numel() * 8 == spec.bits_per_weight(weight.shape) * weight.numel()
+        assert data.numel() * 8 == bits_per_weight(spec, weight.shape) * weight.numel()
         values = torch.from_numpy(gguf.dequantize(data.numpy(), gguf.GGMLQuantizationType[name]))
-        assert torch.equal(values, quantize_weight(weight.float(), spec, scale, offset))
+        assert torch.equal(values, fake_quantize_weight(weight.float(), spec, scale, offset))
         if size > 1e-6:
             assert (values - weight)[4:].norm() < 2.2 * 2.0**-spec.grid.bits * weight[4:].float().norm() + 0.01 * size
 

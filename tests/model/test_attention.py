@@ -5,8 +5,8 @@ import random
 import pytest
 import torch
 
-from common.model.attention import Boundaries, attend_in_pieces
-from common.system.device import attend_by_kernel, linear
+from common.model.attention_kernels import Boundaries, attend_by_kernel, attend_in_pieces
+from common.model.matmul import linear
 
 
 def by_a_mask(query, key, value, sinks, bounds, scale, window, cap):
@@ -49,4 +49,6 @@ def test_a_grouped_product_of_any_widths_with_idle_experts(seed):
     counts, (rows, columns) = [*rng.choices([0, 0, 1, 7, 16], k=4), 1], rng.choices([1, 3, 8, 20, 64], k=2)
     x, weight = torch.randn(sum(counts), columns, requires_grad=True), torch.randn(5, rows, columns, requires_grad=True)
     expected = torch.cat([part @ expert.T for part, expert in zip(x.split(counts), weight, strict=True)])
-    assert_same_with_gradients(linear(x, weight, ends=torch.tensor(counts).cumsum(0).int()), expected, [x, weight])
+    assert_same_with_gradients(
+        linear(x, weight, expert_ends=torch.tensor(counts).cumsum(0).int()), expected, [x, weight]
+    )

@@ -6,14 +6,16 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from common.model.projection import Projection
 from common.quant.formats import Spec
-from common.quant.plan import Adapter, Plan, Site
+from common.quant.plan import Adapter, LayerInfo, Plan
 
 TOKENS, OUTPUTS, INPUTS = 10, 96, 64
 
 
 def make_layer(dtype, adapter=None):
     plan = Plan(weights={"a": Spec("INT4", "group", 32)}, inputs={"a": Spec("INT8", "token")}, adapter=adapter)
-    layer = Projection("a", Site("linear", (OUTPUTS, INPUTS), "a.weight"), plan, dtype, True).to_empty(device="cpu")
+    layer = Projection("a", LayerInfo("linear", (OUTPUTS, INPUTS), "a.weight"), plan, dtype, True).to_empty(
+        device="cpu"
+    )
     torch.manual_seed(0)
     for parameter in layer.parameters():
         parameter.data.uniform_(0.1, 0.5)

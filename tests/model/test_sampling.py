@@ -62,7 +62,7 @@ def test_a_frozen_head_is_not_copied_for_each_prompt(text, tmp_path):
     with torch.profiler.profile(record_shapes=True) as profile:
         common.sample(run, original, PROMPTS, 2)
     shapes = [shape for event in profile.events() for shape in event.input_shapes]
-    transposed = list(original.ends[1].weight.shape)[::-1]
+    transposed = list(original.decoder_and_head[1].weight.shape)[::-1]
     assert transposed in shapes and [len(PROMPTS), *transposed] not in shapes
 
 

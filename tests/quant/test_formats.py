@@ -10,15 +10,12 @@ from compressed_tensors.quantization.lifecycle.forward import quantize
 
 from common.exports.compressed import arguments
 from common.quant.formats import FORMATS, Spec, global_scale_for, round_scale, round_to_grid
+from common.quant.packing import from_fields, pack, to_fields, unpack
 from common.quant.quantizers import (
     dequantize,
-    from_fields,
+    fake_quantize_activations,
+    fake_quantize_weight,
     learned_scale,
-    pack,
-    quantize_input,
-    quantize_weight,
-    to_fields,
-    unpack,
     weight_codes,
 )
 
@@ -212,7 +209,7 @@ def test_inputs_follow_the_formula_of_vllm(spec, dtype):
     given = torch.tensor([2.0**-4 if spec.format == "NVFP4" else 0.5])
     needs_scale = spec.per == "tensor" or spec.format == "NVFP4"
 
-    result = quantize_input(x, spec, given if needs_scale else None)
+    result = fake_quantize_activations(x, spec, given if needs_scale else None)
 
     assert result.dtype == dtype
     assert torch.equal(result, as_vllm_rounds(x, spec, given))
@@ -225,7 +222,7 @@ def test_gradients_pass_straight_through_and_frozen_codes_give_the_true_one():
         torch.tensor([[0.6, -1.1, 9.0], [0.0, 0.0, 0.0]], requires_grad=True),
         torch.zeros(2, 1, requires_grad=True),
     )
-    quantize_weight(weight, spec, learned_scale(scale, log_scale, spec)).sum().backward()
+    fake_quantize_weight(weight, spec, learned_scale(scale, log_scale, spec)).sum().backward()
     assert weight.grad.tolist() == [[1, 1, 0], [1, 1, 1]]
     assert log_scale.grad.flatten().tolist() == pytest.approx([0.5 * ((1 - 1.2) + (-2 + 2.2) + 7), 0])
     log_scale.grad = None

@@ -4,24 +4,18 @@ import pytest
 import torch
 from problems import SPECS, output_error, problem
 
-from common.quant import solvers
-from common.quant.formats import Sparsity, Spec
-from common.quant.quantizers import learned_scale, per_weight, quantize_weight
-from common.quant.solvers import (
-    Scales,
-    choose_mask,
-    factorize,
-    find_scales,
-    find_signed_scales,
-    partial_mask,
-    without_outliers,
-)
+from common.quant import gptq
+from common.quant.formats import Spec
+from common.quant.gptq import factorize, robust_dampening
+from common.quant.masks import Sparsity, choose_mask, partial_mask
+from common.quant.quantizers import expand_scales, fake_quantize_weight, learned_scale
+from common.quant.scale_search import Scales, find_scales, find_signed_scales
 from common.schemes.presets import parse_sparsity
 
 
 def solve(weight, factor, mask, sparsity, spec, scales):
-    spread = [each if each is None else per_weight(each, spec, weight.shape) for each in scales[:2]]
-    return solvers.solve(weight, factor, mask, sparsity, spec, *spread)
+    spread = [each if each is None else expand_scales(each, spec, weight.shape) for each in scales[:2]]
+    return gptq.solve(weight, factor, mask, sparsity, spec, *spread)
 
 
 @pytest.mark.parametrize("spec", SPECS, ids=str)
@@ -29,14 +23,14 @@ def test_search_beats_max_and_gptq_beats_both(spec):
     weight, hessian = problem(0)
     importance = hessian.diagonal()
     plain, searched = find_scales(weight, spec, None), find_scales(weight, spec, importance)
-    rounded = [quantize_weight(weight.float(), spec, *scales[:2]) for scales in (plain, searched)]
+    rounded = [fake_quantize_weight(weight.float(), spec, *scales[:2]) for scales in (plain, searched)]
     assert output_error(weight, rounded[1], importance.diag()) <= output_error(weight, rounded[0], importance.diag())
     assert torch.equal(searched.scale, searched.scale.bfloat16().float())
 
     master, _ = solve(weight, factorize(hessian, 0.01, None), None, None, spec, searched)
-    solved = quantize_weight(master.float(), spec, *searched[:2])
+    solved = fake_quantize_weight(master.float(), spec, *searched[:2])
     assert output_error(weight, solved, hessian) < 0.8 * output_error(weight, rounded[1], hessian)
-    assert (master != solved).float().mean() > 0.5  # masters lie inside their cells
+    assert (master != solved).float().mean() > 0.5  # masters lie between the grid's points
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -52,7 +46,7 @@ def test_the_solver_equals_refitting_the_other_columns_by_least_squares(seed):
         shift = torch.linalg.solve(damped[free][:, free], damped[free][:, fixed] @ (weight - expected)[:, fixed].T)
         expected[:, free] = weight[:, free] + shift.T
     master, _ = solve(weight, factorize(hessian, 0.01, None), None, None, spec, Scales(scale, None))
-    assert ((quantize_weight(master, spec, scale) - expected).abs() < 1e-5).float().mean() > 0.995
+    assert ((fake_quantize_weight(master, spec, scale) - expected).abs() < 1e-5).float().mean() > 0.995
 
 
 def test_experts_are_solved_as_if_one_by_one_and_an_unreached_one_is_rounded():
@@ -62,10 +56,9 @@ def test_experts_are_solved_as_if_one_by_one_and_an_unreached_one_is_rounded():
     scale = find_scales(weight, spec, None).scale
     together, _ = solve(weight, factorize(hessian, 0, None), None, None, spec, Scales(scale, None))
     assert torch.equal(together[1], weight[1]) and together.isfinite().all()
-    for expert in (0, 2):
-        alone, _ = solve(
-            weight[expert], factorize(hessian[expert], 1e-3, None), None, None, spec, Scales(scale[expert], None)
-        )
+    for expert, dampening in ((0, 0), (2, 1e-3)):  # only an expert whose factorization fails is dampened more
+        inverse = factorize(hessian[expert], dampening, None)
+        alone, _ = solve(weight[expert], inverse, None, None, spec, Scales(scale[expert], None))
         assert (alone == together[expert]).float().mean() > 0.98
 
 
@@ -77,8 +70,8 @@ def test_sparsegpt_has_the_pattern_and_beats_magnitude(text, quantized):
     scale = spec and find_scales(weight, spec, None).scale
     pruned, mask = solve(weight, factorize(hessian, 0.01, sparsity), None, sparsity, spec, Scales(scale, None))
     assert not pruned[~mask].any() and (~mask).float().mean().item() == pytest.approx(sparsity.fraction, abs=1e-3)
-    if sparsity.run:
-        assert (mask.reshape(-1, sparsity.run).sum(-1) == int(text[0])).all()
+    if sparsity.group_size:
+        assert (mask.reshape(-1, sparsity.group_size).sum(-1) == int(text[0])).all()
     by_magnitude = weight * choose_mask(weight.abs(), sparsity)
     assert output_error(weight, pruned, hessian) < 0.5 * output_error(weight, by_magnitude, hessian)
 
@@ -96,11 +89,11 @@ def test_one_huge_input_does_not_damp_away_the_others():
     (weight, hessian), spec = problem(0), Spec("INT4", "group", 32)
     hessian[0, 0] *= 1e7
     scale, errors = find_scales(weight, spec, None).scale, []
-    for dampening in (0.01, without_outliers(hessian, 0.01)):
+    for dampening in (0.01, robust_dampening(hessian, 0.01)):
         master, _ = solve(weight, factorize(hessian, dampening, None), None, None, spec, Scales(scale, None))
-        errors.append(output_error(weight[:, 1:], quantize_weight(master, spec, scale)[:, 1:], hessian[1:, 1:]))
+        errors.append(output_error(weight[:, 1:], fake_quantize_weight(master, spec, scale)[:, 1:], hessian[1:, 1:]))
     assert errors[1] < 0.7 * errors[0]
-    assert without_outliers(torch.zeros(2, 4, 4), 0.01).flatten().tolist() == pytest.approx([0.01, 0.01])
+    assert robust_dampening(torch.zeros(2, 4, 4), 0.01).flatten().tolist() == pytest.approx([0.01, 0.01])
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -108,7 +101,7 @@ def test_one_huge_input_does_not_damp_away_the_others():
 def test_signed_scales_round_better_and_keep_their_signs_when_learned(spec, seed):
     weight = problem(seed)[0]
     scales = [find(weight, spec, torch.ones(weight.shape[-1])).scale for find in (find_scales, find_signed_scales)]
-    positive, signed = ((quantize_weight(weight.float(), spec, scale) - weight).square().sum() for scale in scales)
+    positive, signed = ((fake_quantize_weight(weight.float(), spec, scale) - weight).square().sum() for scale in scales)
     assert signed < 0.97 * positive and 0.3 < (scales[1] < 0).float().mean() < 0.7
     stored = scales[1].bfloat16()
     assert torch.equal(learned_scale(stored, torch.zeros_like(stored), spec), scales[1])
@@ -120,6 +113,6 @@ def test_an_expert_whose_factorization_fails_does_not_change_the_others():
     inputs = torch.randn(64, 16, generator=torch.Generator().manual_seed(0))
     sound = inputs.T @ inputs
     indefinite = sound - 0.8 * sound.diagonal().mean() * torch.eye(16)
-    both = factorize(torch.stack([sound, indefinite]), 0.01, None).upper
+    both = factorize(torch.stack([sound, indefinite]), 0.01, None).cholesky
     assert both.isfinite().all()
-    torch.testing.assert_close(both[0], factorize(sound, 0.01, None).upper[0])
+    torch.testing.assert_close(both[0], factorize(sound, 0.01, None).cholesky[0])

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from common.quant.formats import Spec
-from common.quant.plan import Site
+from common.quant.plan import LayerInfo
 from common.schemes.assignment import assign, ignored_by, matches
 from common.schemes.presets import ACTIVATION_FORMATS, NEAREST, PRESETS, WEIGHT_FORMATS
 from common.schemes.rules import parse_quant_cfg
@@ -28,7 +28,7 @@ def layers(width=256, expert_rows=512):
         ROUTER: ("router", (4, width)),
         "lm_head": ("head", (100, width)),
     }
-    return {name: Site(kind, shape, f"{name}.weight") for name, (kind, shape) in sites.items()}
+    return {name: LayerInfo(kind, shape, f"{name}.weight") for name, (kind, shape) in sites.items()}
 
 
 def assigned(quant_cfg, group_size=None, ignore=(), **shapes):
@@ -80,7 +80,7 @@ def test_names(name, weight, inputs, algorithm, capsys):
 
 
 def test_every_name_we_offer_works():
-    narrow = [name for name, spec in WEIGHT_FORMATS.items() if spec.span < 256]
+    narrow = [name for name, spec in WEIGHT_FORMATS.items() if spec.width_multiple < 256]
     spelled = [f"{weight}_W_{inputs}_A_FP8_KV" for weight in narrow for inputs in ACTIVATION_FORMATS]
     for name in spelled:
         assert assigned(name).kv == {ATTENTION: Spec("FP8", "tensor")}

@@ -75,7 +75,7 @@ def test_a_resume_keeps_the_choice(model, text, tmp_path):
     stage("qat", model, text, tmp_path, *flags)
     before = weights_of(tmp_path)
     (tmp_path / "nanoqat.json").unlink()
-    assert "weighing" not in stage("qat", model, text, tmp_path, *flags).stderr
+    assert "measuring sensitivity" not in stage("qat", model, text, tmp_path, *flags).stderr
     assert weights_of(tmp_path) == before
 
 

@@ -14,9 +14,10 @@ from safetensors.torch import load_file, save_file
 from stages import assert_refused, export, plain_loss, stage, tensors
 from transformers import AutoModelForCausalLM
 
-from common.quant.formats import Sparsity, Spec
-from common.quant.quantizers import quantize_weight
-from common.quant.solvers import choose_mask, find_scales
+from common.quant.formats import Spec
+from common.quant.masks import Sparsity, choose_mask
+from common.quant.quantizers import fake_quantize_weight
+from common.quant.scale_search import find_scales
 from common.schemes.existing_zeros import looks_pruned
 
 ROUND = ("--calib_algorithm", "max")
@@ -174,7 +175,7 @@ def test_rounding_is_not_taken_for_pruning(seed):
     spec = Spec(rng.choice(["INT2", "INT3", "INT4", "INT8"]), "group", rng.choice([32, 128]))
 
     def rounded(weight):
-        return quantize_weight(weight, spec, find_scales(weight, spec, torch.ones(256)).scale)
+        return fake_quantize_weight(weight, spec, find_scales(weight, spec, torch.ones(256)).scale)
 
     assert not any(map(looks_pruned, (weight, rounded(weight), 0 * weight)))
     assert looks_pruned(weight * choose_mask(weight.abs(), Sparsity(rng.uniform(0.15, 0.9))))

@@ -8,7 +8,7 @@ from torch._dynamo.utils import counters
 
 from common.model.projection import TRAINING_ONLY, Projection
 from common.quant.formats import Spec
-from common.quant.plan import Adapter, Plan, Site
+from common.quant.plan import Adapter, LayerInfo, Plan
 from common.system.compiling import agree_on_compiling, compiled_blocks, set_compiling
 from common.system.device import device
 
@@ -32,7 +32,9 @@ def compiling():
 
 def random_layer(plan):
     torch.manual_seed(0)
-    layer = Projection("a", Site("linear", SHAPE, "a.weight"), plan, torch.bfloat16, True).to_empty(device=device())
+    layer = Projection("a", LayerInfo("linear", SHAPE, "a.weight"), plan, torch.bfloat16, True).to_empty(
+        device=device()
+    )
     for name, parameter in layer.named_parameters():
         if not parameter.is_floating_point():
             parameter.data.random_(2 if name == "mask" else 2**31 - 1)

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import common
-from common.calibration.blocks import calibrate_blocks
-from common.calibration.layers import Calibration
+from common.calibration.options import Calibration
+from common.calibration.sequential import calibrate_blocks
 from common.model.batch import Document
-from common.model.loading import Placement, Trained, load_sharded
+from common.model.sharding import LoadOptions, TrainOptions, load_sharded
 from common.quant.formats import Spec
 from common.quant.plan import Plan
 from common.storage.hub import Access, empty_model
@@ -32,7 +32,7 @@ def test_a_model_is_calibrated_and_trained_at_the_groups_rates(llama):
         calibrated |= {name: tensor.clone() for name, tensor in tensors.items()}
 
     read = with_fresh_tensors(calibrated.get, plan, plan, source.sites, 0)
-    model = load_sharded(empty_model(source.config, Access()), plan, read, Placement(), Trained())
+    model = load_sharded(empty_model(source.config, Access()), plan, read, LoadOptions(), TrainOptions())
     optimizer = torch.optim.Adam(grouped_parameters(model, rate=1e-3, scale_rate=6e-3, decay=0))
     data = itertools.repeat((0, [[[Document(row, row)] for row in ids]]))
     how, lines, rates = Training(steps=8, schedule="constant"), [], []

@@ -14,8 +14,8 @@ from stages import arguments, copy_of, differing, stage, tensors
 
 from common.quant.formats import Spec
 from common.quant.plan import Plan
-from common.quant.quantizers import learned_scale, quantize_weight, weight_codes
-from common.quant.solvers import find_scales
+from common.quant.quantizers import fake_quantize_weight, learned_scale, weight_codes
+from common.quant.scale_search import find_scales
 from common.storage.stage_files import plan_from_json
 from common.training.steady_codes import away_from_edges, with_scattered_scales
 
@@ -38,7 +38,7 @@ def test_moving_away_from_the_edges_changes_no_code(spec):
     stored = {"a.weight": weight, "a.scale": scale, "a.zero_point": zero_point}
     moved = away_from_edges(stored.get, Plan(weights={"a": spec}))("a.weight").cpu()
     assert torch.equal(weight_codes(moved, spec, scale, zero_point), weight_codes(weight, spec, scale, zero_point))
-    rounded = quantize_weight(weight.float(), spec, scale, zero_point)
+    rounded = fake_quantize_weight(weight.float(), spec, scale, zero_point)
     assert (moved - rounded).norm() < (weight - rounded).norm() and not moved[::3].any()
 
 

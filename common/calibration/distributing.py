@@ -1,0 +1,107 @@
+"""Share the work of compressing a block among the ranks, so that the result does not depend on their number.
+
+Every rank has the whole block and the same statistics. Rows are solved independently, so each rank takes a share of
+every layer's rows, or of its experts, and then broadcasts what it found.
+"""
+
+import copy
+from functools import partial
+
+import torch
+import torch.distributed as dist
+
+from ..model.projection import Projection
+from ..system.ranks import rank, together, world_size
+from .layers import LayerProblem, compress_layers
+from .observers import ActivationStatistics, LayerGroup
+from .options import Calibration
+from .output_hessian import OutputHessians, rows_in_rounds
+
+
+def compress_across_ranks(
+    groups: list[LayerGroup],
+    statistics: list[ActivationStatistics],
+    calibration: Calibration,
+    block_index: int,
+    output_hessians: OutputHessians,
+) -> None:
+    """Prunes and quantizes these groups of layers. Afterwards every rank has the whole result."""
+    all_ranks = list(range(world_size()))
+    assignments = []  # groups whose rows are all solved at once, and the ranks that solve each
+    for index, (group, observed) in enumerate(zip(groups, statistics, strict=True)):
+        if any(name in output_hessians for name in group):
+            problem = _my_problem(group, observed, calibration, all_ranks)
+            for rows in rows_in_rounds(group, output_hessians):
+                together(partial(compress_layers, problem.with_layers(_my_layers(rows, all_ranks))))
+                _broadcast(rows, all_ranks)
+        elif is_divisible(group, calibration):
+            assignments.append((group, observed, all_ranks))
+        else:  # the ranks take turns with these
+            assignments.append((group, observed, [(block_index + index) % world_size()]))
+
+    def compress_mine() -> None:
+        for group, observed, ranks in assignments:
+            if rank() in ranks:
+                compress_layers(_my_problem(group, observed, calibration, ranks))
+
+    together(compress_mine)
+    for group, _, ranks in assignments:
+        _broadcast(group, ranks)
+
+
+def is_divisible(group: LayerGroup, calibration: Calibration) -> bool:
+    """Returns whether the rows (or experts) of these layers can be compressed apart from each other."""
+    is_unstructured = calibration.sparsity and not calibration.sparsity.group_size
+    pruning_compares_rows = is_unstructured and calibration.prune_algorithm != "wanda"
+    for name, layer in group.items():
+        if layer.kind == "expert":
+            continue
+        if layer.spec and not layer.spec.scales_within_rows:
+            return False
+        if pruning_compares_rows and name in calibration.prune_layers:
+            return False
+    return True
+
+
+def _my_problem(
+    group: LayerGroup, statistics: ActivationStatistics, calibration: Calibration, ranks: list[int]
+) -> LayerProblem:
+    """Returns this rank's share of a group that `ranks` solve together."""
+    input_absmax = statistics.absmax.max()
+    weight_absmax = {}
+    for spec in {layer.spec for layer in group.values() if layer.spec}:
+        maxima = [layer.weight.abs().amax((-2, -1), keepdim=True) for layer in group.values() if layer.spec == spec]
+        weight_absmax[spec] = torch.stack(maxima).amax(0)
+
+    if statistics.count.ndim > 1:  # each expert has statistics and a global scale of its own
+        statistics = copy.copy(statistics)
+        vars(statistics).update(_my_share(vars(statistics), ranks))
+        weight_absmax = _my_share(weight_absmax, ranks)
+    return LayerProblem(_my_layers(group, ranks), statistics, calibration, input_absmax, weight_absmax)
+
+
+def _my_layers(group: LayerGroup, ranks: list[int]) -> dict[str, Projection]:
+    """Returns views of the layers that have only this rank's rows or experts. A layer with none is left out."""
+    views = {}
+    for name, layer in group.items():
+        if ranks.index(rank()) < layer.shape[0]:
+            views[name] = copy.copy(layer)
+            views[name]._parameters = _my_share(layer._parameters, ranks)
+    return views
+
+
+def _my_share(tensors: dict, ranks: list[int]) -> dict:
+    """Returns this rank's part of the first dimension of each tensor."""
+    part = ranks.index(rank())
+    return {key: None if tensor is None else tensor.tensor_split(len(ranks))[part] for key, tensor in tensors.items()}
+
+
+def _broadcast(group: LayerGroup, ranks: list[int]) -> None:
+    """Sends each part of the layers' tensors from the rank that solved it to all the others."""
+    if world_size() == 1:
+        return
+    for layer in group.values():
+        for parameter in layer.parameters():
+            for part, source in zip(parameter.data.tensor_split(len(ranks)), ranks, strict=True):
+                if part.numel():
+                    dist.broadcast(part, source)
