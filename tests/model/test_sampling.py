@@ -30,6 +30,11 @@ def quantized(family, text, folder):
     )
 
 
+@pytest.fixture(scope="module")
+def quantized_llama(text, tmp_path_factory):
+    return quantized("llama", text, tmp_path_factory.mktemp("quantized"))
+
+
 @torch.no_grad()
 def greedy(model, prompt, length):
     answer = []
@@ -39,8 +44,8 @@ def greedy(model, prompt, length):
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "mixtral", "mamba", "lfm2", "bloom"])
-def test_answers_and_logits_are_those_of_the_served_model(family, text, tmp_path):
-    folder, served = quantized(family, text, tmp_path)
+def test_answers_and_logits_are_those_of_the_served_model(family, quantized_llama, text, tmp_path):
+    folder, served = quantized_llama if family == "llama" else quantized(family, text, tmp_path)
     run, model = opened(folder, text, tmp_path / "out")
     assert common.sample(run, model, PROMPTS, 20, temperature=0) == [greedy(served, prompt, 20) for prompt in PROMPTS]
 
@@ -55,8 +60,8 @@ def test_answers_and_logits_are_those_of_the_served_model(family, text, tmp_path
     steps.close()
 
 
-def test_a_frozen_head_is_not_copied_for_each_prompt(text, tmp_path):
-    given = keywords(quantized("llama", text, tmp_path)[0], text, tmp_path / "out")
+def test_a_frozen_head_is_not_copied_for_each_prompt(quantized_llama, text, tmp_path):
+    given = keywords(quantized_llama[0], text, tmp_path / "out")
     run = common.open_run(common.parse_flags(qad.Flags, **given))
     original = common.load_teacher(run)
     with torch.profiler.profile(record_shapes=True) as profile:
@@ -66,8 +71,8 @@ def test_a_frozen_head_is_not_copied_for_each_prompt(text, tmp_path):
     assert transposed in shapes and [len(PROMPTS), *transposed] not in shapes
 
 
-def test_tokens_are_drawn_as_often_as_the_model_expects_them(text, tmp_path):
-    folder, served = quantized("llama", text, tmp_path)
+def test_tokens_are_drawn_as_often_as_the_model_expects_them(quantized_llama, text, tmp_path):
+    folder, served = quantized_llama
     run, model = opened(folder, text, tmp_path / "out")
     torch.manual_seed(0)
     drawn = torch.tensor(common.sample(run, model, [PROMPTS[1]] * 4000, 1, temperature=0.4))
@@ -97,8 +102,8 @@ common.launch(main)
 """
 
 
-def test_ranks_with_different_prompts_or_none_stay_in_step(text, tmp_path):
-    folder, served = quantized("llama", text, tmp_path)
+def test_ranks_with_different_prompts_or_none_stay_in_step(quantized_llama, text, tmp_path):
+    folder, served = quantized_llama
     (tmp_path / "mine.py").write_text(SCRIPT)
     shares = [PROMPTS, [], [[7] * 60]]
     run(tmp_path / "mine.py", json.dumps([keywords(folder, text, "out"), shares], default=str), ranks=3, cwd=tmp_path)
