@@ -84,9 +84,9 @@ class LayerProblem:
 
         Layers that wait for SparseGPT are pruned in the same pass over the columns.
         """
-        self.solve({name: layer.spec for name, layer in self.layers.items()}, descend)
+        self.apply_solver({name: layer.spec for name, layer in self.layers.items()}, descend)
 
-    def solve(self, specs: dict[str, Spec | None], descend: bool = False) -> None:
+    def apply_solver(self, specs: dict[str, Spec | None], descend: bool = False) -> None:
         """Gives the solver the layers that `specs` names. Where the spec is None, it only prunes."""
         # The solver's time goes into its loop over the columns, so layers that are treated alike are stacked.
         stacks: dict[tuple, list[Projection]] = {}
@@ -147,7 +147,7 @@ def compress_layers(problem: LayerProblem) -> None:
 
     # Prune what the algorithm has not. A model that was quantized by an earlier run is solved on the grid that it has.
     specs = {name: None if calibration.algorithm else problem.layers[name].spec for name in problem.left_to_prune}
-    problem.solve(specs)
+    problem.apply_solver(specs)
 
 
 def _prune_by_score(layer: Any, statistics: ActivationStatistics, sparsity: Sparsity, algorithm: str | None) -> None:
