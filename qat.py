@@ -27,12 +27,12 @@ class Flags(common.StageFlags):
 
 
 def loss(
-    run: common.Run, model: common.LanguageModel, teacher: common.LanguageModel | None, batch: common.Batch
+    model: common.LanguageModel, batch: common.Batch, teacher: common.LanguageModel | None = None
 ) -> dict[str, Tensor]:
     """Return this batch's share of the step's loss. The shares are added up, and any other entry is logged as well."""
     if teacher:  # only without --dataset: see `main`
         target = teacher(batch)
-        return common.distillation_loss(model(batch), target, batch, run.flags)
+        return common.distillation_loss(model(batch), target, batch)
     output = model(batch)
     return {"loss": common.label_loss(output, batch) + output.router_loss}
 
@@ -44,7 +44,7 @@ def train(run: common.Run) -> None:
     flags, model, teacher = run.flags, common.load_model(run), common.load_teacher(run)
     groups = common.parameter_groups(run, model)
     optimizer = AdamW(groups, betas=(flags.adam_beta1, flags.adam_beta2), eps=flags.adam_epsilon, fused=True)
-    objective = partial(loss, run, model, teacher)
+    objective = partial(loss, model, teacher=teacher)
     for step in common.steps(run, model, optimizer, teacher, objective):  # resumes, evaluates, logs and saves
         for batch in step.batches:
             terms = objective(batch)
@@ -58,9 +58,10 @@ def train(run: common.Run) -> None:
 
 def main(**keywords: Any) -> None:
     flags = common.parse_flags(Flags, **keywords)
-    if flags.do_train and not flags.dataset:
+    towards = "labels" if flags.dataset else "original"
+    if towards == "original" and flags.do_train:
         flags.teacher_model = "self"
-    if run := common.open_run(flags):  # None after --dry_run, or when already finished
+    if run := common.open_run(flags, towards=towards):  # None after --dry_run, or when already finished
         train(run)
 
 

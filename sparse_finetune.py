@@ -36,7 +36,7 @@ class Flags(common.SparseTrainingFlags, common.PruningFlags, common.Distillation
 def loss(
     run: common.Run, student: common.LanguageModel, teacher: common.LanguageModel | None, batch: common.Batch
 ) -> dict[str, Tensor]:
-    """This batch's share of the step's loss. `step_loss` and `distill_step_loss` are llm-compressor's names."""
+    """Return this batch's share of the step's loss. `step_loss` and `distill_step_loss` are llm-compressor's."""
     if teacher and run.recipe.distils_at(batch.epoch):
         target = teacher(batch, run.watched)
         terms = common.distillation_loss(student(batch, run.watched), target, batch, run.flags)
@@ -71,7 +71,8 @@ def train(run: common.Run) -> None:
 def main(**keywords: Any) -> None:
     given = common.parse_flags(Flags, **keywords)
     for flags, recipe in common.recipe_stages(given):
-        if run := common.open_run(flags, recipe):  # None after --dry_run, or when already finished
+        towards = "teacher" if flags.teacher_model else "labels"
+        if run := common.open_run(flags, recipe, towards=towards):  # None after --dry_run, or when already finished
             train(run)
 
 

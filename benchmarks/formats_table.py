@@ -19,11 +19,11 @@ import torch
 import common
 from common.data.batches import evaluation_batches
 from common.data.selection import DataSettings, prepare_data
+from common.flags.settings import Settings
 from common.model.language_model import Head
 from common.model.losses import sum_over_tokens
+from common.model.sharding import LoadOptions
 from common.quant.packing import bits_per_weight
-from common.stage.flags import Settings
-from common.stage.models import load_frozen
 from common.storage.hub import Access
 from common.storage.model_folder import open_model
 from common.system.compiling import set_compiling
@@ -76,15 +76,15 @@ def main():
     def targets():
         stored = open_model(asked.model, Access())
         data = prepare_data(flags.picked(DataSettings), stored.tokenizer, stored.config.vocab_size)
-        original = load_frozen(stored, flags)
-        pairs = [(batch, original(batch)) for batch in evaluation_batches(data.eval, LENGTH, 2)[1]]
+        original = stored.load_frozen(flags.picked(LoadOptions))
+        pairs = [(batch, original(batch)) for batch in evaluation_batches(data.eval, LENGTH, 2)]
         weight, bias = (None if t is None else t.clone() for t in (pairs[0][1].head.weight, pairs[0][1].head.bias))
         return [(batch, common.Output(out.hidden, Head(weight, bias, out.head.transform), [])) for batch, out in pairs]
 
     def kl(folder):
         file = folder.with_name(f"{folder.name}.kl.json")
         if not file.exists():
-            model = load_frozen(open_model(str(folder), Access()), flags)
+            model = open_model(str(folder), Access()).load_frozen(flags.picked(LoadOptions))
             sums = [sum_over_tokens(kl_sums, [0], b.labelled, b, model(b), out)[1].item() for b, out in targets()]
             file.write_text(json.dumps(sum(sums) / sum(len(batch.labelled) for batch, _ in targets())))
         return json.loads(file.read_text())
@@ -93,7 +93,7 @@ def main():
     for scheme in asked.schemes:
         figures = [f"{kl(folder):#.3g}" for folder in make_stages(asked, scheme)]
         stored = open_model(str(asked.folder / scheme / "rounded"), Access())
-        shapes = [(stored.sites[name].shape, spec) for name, spec in stored.plan.weights.items()]
+        shapes = [(stored.layer_infos[name].shape, spec) for name, spec in stored.plan.weights.items()]
         bits = sum(math.prod(shape) * bits_per_weight(spec, shape) for shape, spec in shapes)
         bits /= sum(math.prod(shape) for shape, _ in shapes)
         print(f"| `{scheme}` | {bits:.2f} | {' | '.join(figures)} |", flush=True)

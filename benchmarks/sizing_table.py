@@ -7,10 +7,9 @@ import torch
 from transformers import AutoConfig
 
 from common.model.architecture import describe_layers
+from common.planning.memory import MemoryOptions, Workload, estimate
 from common.quant.formats import Spec
 from common.quant.plan import Adapter, Plan
-from common.stage.flags import Settings
-from common.stage.sizing import estimate
 from common.storage.hub import Access, empty_model
 
 SHAPE = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
@@ -36,13 +35,16 @@ def main() -> None:
     for name, (settings, shape, ranks) in MODELS.items():
         config = AutoConfig.for_model(**settings, **dict(zip(SHAPE, shape, strict=True)), dtype=torch.bfloat16)
         model = empty_model(config, Access())
-        sites = describe_layers(model)
-        weights = {layer: Spec("INT4", "group", 128) for layer, site in sites.items() if site.role == "projection"}
+        layer_infos = describe_layers(model)
+        weights = {
+            layer: Spec("INT4", "group", 128) for layer, info in layer_infos.items() if info.role == "projection"
+        }
         needs = []
         for trains, distils, adapts, packed in MODES.values():
             plan = Plan(weights=weights, packed=packed, adapter=Adapter(8, 16, list(weights)) if adapts else None)
-            flags = Settings(do_train=trains, gradient_checkpointing=True)
-            needs.append(estimate(model, plan, flags, ranks, 4 * 2048, model if distils else None, "accelerator", 1))
+            options = MemoryOptions(do_train=trains, gradient_checkpointing=True)
+            work = Workload(ranks, batch_tokens=4 * 2048, calibration_tokens=1, steps=0, device_kind="accelerator")
+            needs.append(estimate(model, model if distils else None, plan, options, work))
         cells = " | ".join(f"{each.memory / 1e9:.0f}" for each in needs)
         print(f"| {name} | {ranks} | {cells} | {needs[1].checkpoint / 1e9:.0f} |")
 

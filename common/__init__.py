@@ -9,8 +9,8 @@ from contextlib import suppress
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from .stage.command_line import parse_flags
-from .stage.flags import *  # noqa: F403
+from .flags.command_line import parse_flags
+from .flags.groups import *  # noqa: F403
 from .system.errors import UserError
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """torch and transformers take seconds to import, and --help needs neither."""
+    """Import the names that need torch at their first use. That takes seconds, and --help does without."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module("._with_torch", __name__), name)

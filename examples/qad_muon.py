@@ -22,12 +22,12 @@ class Flags(common.DistillationFlags, common.StageFlags):
 
 
 def divergence(student_logits: Tensor, teacher_logits: Tensor) -> Tensor:
-    """One value per token, from float32 logits [tokens, vocabulary] that are already divided by the temperature."""
+    """Return one value per token, from float32 logits [tokens, vocabulary], divided by the temperature."""
     return common.forward_kl(student_logits, teacher_logits)
 
 
 def loss(run: common.Run, student: common.LanguageModel, teacher: Any, batch: common.Batch) -> dict[str, Tensor]:
-    """This batch's share of the step's loss. Both models give hidden states; logits are made a chunk at a time."""
+    """Return this batch's share of the step's loss. Both models give hidden states, and logits are made in chunks."""
     target = teacher(batch, run.watched)
     return common.distillation_loss(student(batch, run.watched), target, batch, run.flags, divergence)
 
@@ -56,7 +56,9 @@ def train(run: common.Run) -> None:
 
 def main(**keywords: Any) -> None:
     flags = common.parse_flags(Flags, **keywords)
-    if run := common.open_run(flags):  # None after --dry_run, or when already finished
+    # Towards the original alone, training has calibration's own aim, so quantized weights take small steps.
+    towards = "original" if flags.teacher_model == "self" and not flags.label_loss_weight else "teacher"
+    if run := common.open_run(flags, towards=towards):  # None after --dry_run, or when already finished
         train(run)
 
 

@@ -28,14 +28,15 @@ def test_it_is_a_short_diff_from_qad(example):
     assert 0 < marks.count("+") <= 8 and marks.count("-") <= 3
 
 
-@pytest.mark.parametrize("name", ["muon", "on_policy", "symmetric_kl"])
+@pytest.mark.parametrize("name", ["muon", "on_policy", "soft_rounding", "symmetric_kl"])
 def test_it_learns_in_another_folder_and_otherwise_than_qad(name, llama, chats, tmp_path):
     script = shutil.copy(ROOT / f"examples/qad_{name}.py", tmp_path)
     run(script, *arguments(llama, chats, "mine", *FLAGS, "--max_steps", 12, *OWN_FLAGS.get(name, ())), cwd=tmp_path)
     assert metrics(tmp_path / "mine")["final"]["kl"] < 0.9 * metrics(tmp_path / "mine")["start"]["kl"]
     stage("qad", llama, chats, tmp_path / "stock", *FLAGS, "--max_steps", 12, "--packing", name != "on_policy")
     mine, stock = ([line["loss"] for line in log(tmp_path / out)] for out in ("mine", "stock"))
-    assert (mine[0] == stock[0]) == (name == "muon") and mine[1] != stock[1]
+    assert (mine[0] == stock[0]) == (name in ("muon", "soft_rounding"))
+    assert mine[2] != stock[2]  # the first step of Adam goes by the signs of the gradient alone
 
 
 @pytest.mark.parametrize("name", ["muon", "on_policy"])

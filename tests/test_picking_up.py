@@ -16,7 +16,7 @@ from running import ROOT, free_port, metrics, run, too_few_gpus
 from stages import arguments, stage
 
 import common
-from common.stage.log import draw_report
+from common.reports.picture import draw_report
 from common.system.errors import EXTRAS
 
 STAGES = ["calibrate", "qat", "qad", "sparse_finetune", "export"]
@@ -37,12 +37,12 @@ def installed(tmp_path_factory):
     shutil.copytree(ROOT, folder / "source", ignore=shutil.ignore_patterns(".*", "out", "build", "*.egg-info"))
     pip, offline = (sys.executable, "-m", "pip"), ("--no-deps", "--no-index", "--no-build-isolation")
     call(*pip, "wheel", *offline, "./source", cwd=folder)
-    call(*pip, "install", *offline, "--target", "site", wheel := next(folder.glob("*.whl")), cwd=folder)
-    return folder / "site", wheel
+    call(*pip, "install", *offline, "--target", "info", wheel := next(folder.glob("*.whl")), cwd=folder)
+    return folder / "info", wheel
 
 
 def test_the_wheel_has_one_name_and_runs_the_main_job_on_two_ranks_anywhere(installed, llama, text, tmp_path):
-    site, wheel = installed
+    info, wheel = installed
     names = [name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name]
     sources = [*ROOT.glob("*.py"), *(ROOT / "common").rglob("*.py")]
     assert sorted(names) == sorted(f"nanoqat/{path.relative_to(ROOT)}" for path in sources)
@@ -50,26 +50,26 @@ def test_the_wheel_has_one_name_and_runs_the_main_job_on_two_ranks_anywhere(inst
     (tmp_path / "common.py").write_text("raise SystemExit('the working directory has a module of this name too')")
     ranks = (sys.executable, "-m", "torch.distributed.run", "--nproc_per_node", 2, "--master_port", free_port())
     job = ("qat", *arguments(llama, text, "out", "--quant_cfg", "INT4_W_INT8_A", "--max_steps", 3))
-    said = call(*ranks, "-m", "nanoqat", *job, cwd=tmp_path, PYTHONPATH=site).stdout
+    said = call(*ranks, "-m", "nanoqat", *job, cwd=tmp_path, PYTHONPATH=info).stdout
     next_command = shlex.split(said.partition("Next:\n")[2].splitlines()[0])
     assert next_command[:2] == ["nanoqat", "export"]
-    call(site / "bin/nanoqat", *next_command[1:], cwd=tmp_path, PYTHONPATH=site)
+    call(info / "bin/nanoqat", *next_command[1:], cwd=tmp_path, PYTHONPATH=info)
     assert (tmp_path / "out-export/config.json").exists()
 
     assert (tmp_path / "out/report.png").read_bytes().startswith(b"\x89PNG")
     assert "](report.png)" in (tmp_path / "out/README.md").read_text()
 
-    refused = call(site / "bin/nanoqat", "qta", cwd=tmp_path, ok=False, PYTHONPATH=site)
+    refused = call(info / "bin/nanoqat", "qta", cwd=tmp_path, ok=False, PYTHONPATH=info)
     assert refused.returncode and "'qta'" in refused.stderr and "sparse_finetune" in refused.stderr
     shutil.copy(ROOT / "examples/qad_symmetric_kl.py", tmp_path / "mine.py")
-    assert "reverse KL" in call(site / "bin/nanoqat", "mine.py", "-h", cwd=tmp_path, PYTHONPATH=site).stdout
+    assert "reverse KL" in call(info / "bin/nanoqat", "mine.py", "-h", cwd=tmp_path, PYTHONPATH=info).stdout
 
 
 @pytest.mark.parametrize("script", STAGES)
 def test_help_does_not_wait_for_torch(script, tmp_path):
     result = call(sys.executable, "-X", "importtime", ROOT / f"{script}.py", "--help", cwd=tmp_path)
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
-    assert "common.stage.flags" in imported and not imported & {"torch", "transformers", "numpy"}
+    assert "common.flags.groups" in imported and not imported & {"torch", "transformers", "numpy"}
     assert "\nModel:\n" in result.stdout and "(default: true)" in result.stdout
 
 

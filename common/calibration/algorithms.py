@@ -17,23 +17,23 @@ if TYPE_CHECKING:
 
 
 def min_max(problem: LayerProblem) -> None:
-    """Takes the scales that clip nothing, and rounds to nearest (RTN)."""
+    """Take the scales that clip nothing, and round to nearest (RTN)."""
     problem.choose_scales(importance=None)
 
 
 def mse_search(problem: LayerProblem) -> None:
-    """Searches for the scales with the least squared error, weighted by the size of each input. Rounds to nearest."""
+    """Search for the scales with the least squared error, weighted by the size of each input. Round to nearest."""
     problem.choose_scales(problem.statistics.importance())
 
 
 def gptq(problem: LayerProblem) -> None:
-    """Searches for scales, and then lets each column make up for the rounding errors of those before it."""
+    """Search for scales, and then let each column make up for the rounding errors of those before it."""
     problem.choose_scales(problem.gptq_importance())
     problem.solve_codes()
 
 
 def gptq_with_descent(problem: LayerProblem) -> None:
-    """Does what `gptq` does, with scales of either sign, and then improves the codes by coordinate descent."""
+    """Do what `gptq` does, with scales of either sign, and then improve the codes by coordinate descent."""
     problem.choose_scales(problem.gptq_importance(), signed=True)
     problem.solve_codes(descend=True)
 
@@ -68,7 +68,7 @@ _NO_ALGORITHM = Algorithm(lambda problem: None, reads_activations=False)
 
 
 def algorithm_named(name: str | None) -> Algorithm:
-    """Returns the row of this name, or else a row that does nothing.
+    """Return the row of this name, or else a row that does nothing.
 
     The name is None where nothing new is quantized. An earlier stage may name an algorithm that its own script added.
     """

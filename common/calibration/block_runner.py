@@ -42,7 +42,7 @@ class BlockRunner:
         self._replayed: list[Any] = [None]  # holds what the stand-ins return in this pass
 
     def forward(self, batch_index: int, inputs: list[Any] | None = None, to_the_head: bool = False) -> Any:
-        """Returns the current block's output for one batch, or with `to_the_head` the head's input.
+        """Return the current block's output for one batch, or with `to_the_head` the head's input.
 
         After the last block, the head counts as the current block. `inputs` replaces `self.inputs`.
         """
@@ -65,7 +65,7 @@ class BlockRunner:
         return outputs[0] if outputs else None
 
     def forward_all(self, until: Sequence[Callable] = ()) -> None:
-        """Passes every batch through the current block, for the sake of the caller's hooks.
+        """Pass every batch through the current block, for the sake of the caller's hooks.
 
         `until` holds methods that register a hook, such as `layer.register_forward_pre_hook`. A pass ends early once
         it has reached all of those points.
@@ -85,7 +85,7 @@ class BlockRunner:
                 self.forward(batch_index)
 
     def record_calls(self, modules: Mapping[Any, nn.Module]) -> dict[Any, list[tuple[tuple, Tensor]]]:
-        """Returns the arguments and output of each call of these modules on the first batch, in calling order."""
+        """Return the arguments and output of each call of these modules on the first batch, in calling order."""
         calls: dict[Any, list[tuple[tuple, Tensor]]] = {}
 
         def record(key: Any, _module: nn.Module, args: tuple, output: Any) -> None:
@@ -98,12 +98,12 @@ class BlockRunner:
         return calls
 
     def advance_original(self) -> None:
-        """Moves `original_inputs` on through the current block, which must not be compressed yet."""
+        """Move `original_inputs` on through the current block, which must not be compressed yet."""
         for batch_index in range(len(self.batches)):
             self.original_inputs[batch_index] = self._outputs_on_host(batch_index, self.original_inputs)
 
     def advance(self) -> None:
-        """Saves the current block's outputs as the next one's inputs, frees its weights, and moves on."""
+        """Save the current block's outputs as the next one's inputs, free its weights, and move on."""
         for batch_index in range(len(self.batches)):
             self.inputs[batch_index] = self._outputs_on_host(batch_index, self.inputs)
         self.side_outputs = {}
@@ -136,12 +136,12 @@ class _StandIn(nn.Module):
 
 
 def _containers(args: tuple, kwargs: dict[str, Any]) -> dict[Any, Any]:
-    """Returns the dicts and lists among a block's arguments, by position or keyword."""
+    """Return the dicts and lists among a block's arguments, by position or keyword."""
     return {key: each for key, each in (*enumerate(args), *kwargs.items()) if isinstance(each, MutableMapping | list)}
 
 
 def materialize(tensors: dict[str, Tensor], read: Reader) -> None:
-    """Gives meta tensors memory and values. Each stays the same object, so tied ones stay tied."""
+    """Give meta tensors memory and values. Each stays the same object, so tied ones stay tied."""
     for name, tensor in tensors.items():
         value = torch.empty_like(tensor, device=device()).copy_(read(name))
         if isinstance(tensor, nn.Parameter):
@@ -150,7 +150,7 @@ def materialize(tensors: dict[str, Tensor], read: Reader) -> None:
 
 
 def load_outside_blocks(runner: BlockRunner, read: Reader) -> dict[str, Tensor]:
-    """Loads and returns the tensors that are in no block, such as the embedding. They stay in memory throughout."""
+    """Load and return the tensors that are in no block, such as the embedding. They stay in memory throughout."""
     for buffer in runner.model.buffers():
         torch.utils.swap_tensors(buffer, buffer.to(device(), copy=True))
     tensors, _ = unique_tensors(runner.model)

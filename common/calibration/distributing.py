@@ -25,7 +25,7 @@ def compress_across_ranks(
     block_index: int,
     output_hessians: OutputHessians,
 ) -> None:
-    """Prunes and quantizes these groups of layers. Afterwards every rank has the whole result."""
+    """Prune and quantize these groups of layers. Afterwards every rank has the whole result."""
     all_ranks = list(range(world_size()))
     assignments = []  # groups whose rows are all solved at once, and the ranks that solve each
     for index, (group, observed) in enumerate(zip(groups, statistics, strict=True)):
@@ -50,7 +50,7 @@ def compress_across_ranks(
 
 
 def is_divisible(group: LayerGroup, calibration: Calibration) -> bool:
-    """Returns whether the rows (or experts) of these layers can be compressed apart from each other."""
+    """Return whether the rows (or experts) of these layers can be compressed apart from each other."""
     is_unstructured = calibration.sparsity and not calibration.sparsity.group_size
     pruning_compares_rows = is_unstructured and calibration.prune_algorithm != "wanda"
     for name, layer in group.items():
@@ -66,7 +66,7 @@ def is_divisible(group: LayerGroup, calibration: Calibration) -> bool:
 def _my_problem(
     group: LayerGroup, statistics: ActivationStatistics, calibration: Calibration, ranks: list[int]
 ) -> LayerProblem:
-    """Returns this rank's share of a group that `ranks` solve together."""
+    """Return this rank's share of a group that `ranks` solve together."""
     input_absmax = statistics.absmax.max()
     weight_absmax = {}
     for spec in {layer.spec for layer in group.values() if layer.spec}:
@@ -81,7 +81,7 @@ def _my_problem(
 
 
 def _my_layers(group: LayerGroup, ranks: list[int]) -> dict[str, Projection]:
-    """Returns views of the layers that have only this rank's rows or experts. A layer with none is left out."""
+    """Return views of the layers that have only this rank's rows or experts. A layer with none is left out."""
     views = {}
     for name, layer in group.items():
         if ranks.index(rank()) < layer.shape[0]:
@@ -91,13 +91,13 @@ def _my_layers(group: LayerGroup, ranks: list[int]) -> dict[str, Projection]:
 
 
 def _my_share(tensors: dict, ranks: list[int]) -> dict:
-    """Returns this rank's part of the first dimension of each tensor."""
+    """Return this rank's part of the first dimension of each tensor."""
     part = ranks.index(rank())
     return {key: None if tensor is None else tensor.tensor_split(len(ranks))[part] for key, tensor in tensors.items()}
 
 
 def _broadcast(group: LayerGroup, ranks: list[int]) -> None:
-    """Sends each part of the layers' tensors from the rank that solved it to all the others."""
+    """Send each part of the layers' tensors from the rank that solved it to all the others."""
     if world_size() == 1:
         return
     for layer in group.values():

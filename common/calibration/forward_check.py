@@ -18,7 +18,7 @@ from .block_runner import BlockRunner, load_outside_blocks, materialize
 
 @torch.no_grad()
 def check_block_by_block_forward(model: Any, plan: Plan, read: Reader) -> None:
-    """Raises a UserError if the model cannot be calibrated one block at a time, or is not causal.
+    """Raise a UserError if the model cannot be calibrated one block at a time, or is not causal.
 
     `model` has its parameters on the meta device, and is used up. No more than one block is ever in memory.
     """
@@ -32,7 +32,7 @@ def check_block_by_block_forward(model: Any, plan: Plan, read: Reader) -> None:
     called: list[int] = []
 
     def load(index: int, block: nn.Module, *_: Any) -> None:
-        """Loads a block. Only the structure matters, so it takes the first like block's weights, and little is read."""
+        """Load a block. Only the structure matters, so it takes the first like block's weights, and little is read."""
         called.append(index)
         for key, tensor in block.state_dict(keep_vars=True).items():
             name = first_of_its_kind.setdefault((key, tensor.shape), f"{runner.stack}.{index}.{key}")
@@ -66,7 +66,7 @@ def check_block_by_block_forward(model: Any, plan: Plan, read: Reader) -> None:
 
 
 def _looks_ahead(one: Tensor, other: Tensor) -> bool:
-    """Takes a block's outputs for two texts whose last 8 of 16 tokens differ. Returns whether the first 8 do too."""
+    """Take a block's outputs for two texts whose last 8 of 16 tokens differ. Returns whether the first 8 do too."""
     if one.ndim < 2 or one.shape[-2] < 16:  # there may be more: some models add tokens of their own
         return False
     difference = (one - other).float()

@@ -53,18 +53,18 @@ class LayerProblem:
         self.inverse_hessian = cache(partial(factorize, hessian, self.dampening))  # takes the sparsity, or None
 
     def with_layers(self, layers: LayerGroup) -> "LayerProblem":
-        """Returns the problem for other rows of the same layers. The Hessian is not factorized again."""
+        """Return the problem for other rows of the same layers. The Hessian is not factorized again."""
         problem = copy.copy(self)
         problem.layers = layers
         return problem
 
     def gptq_importance(self) -> Tensor:
-        """Returns what each column's squared rounding error will cost after GPTQ has made up for it: [..., K]."""
+        """Return what each column's squared rounding error will cost after GPTQ has made up for it: [..., K]."""
         sparsity = self.left_to_prune.get(next(iter(self.layers)))  # it decides the order of the columns
         return column_importance(self.inverse_hessian(sparsity)).view_as(self.statistics.sum_of_squares)
 
     def choose_scales(self, importance: Tensor | None, signed: bool = False) -> None:
-        """Sets the weights' scales and zero points: by a search if there is an `importance` [..., K], else by min-max.
+        """Set the weights' scales and zero points: by a search if there is an `importance` [..., K], else by min-max.
 
         `signed` allows negative scales where they help.
         """
@@ -80,14 +80,14 @@ class LayerProblem:
                 _store_scales(layer, scales)
 
     def solve_codes(self, descend: bool = False) -> None:
-        """Updates the weights by GPTQ, and with `descend` by coordinate descent after it. The scales must be set.
+        """Update the weights by GPTQ, and with `descend` by coordinate descent after it. The scales must be set.
 
         Layers that wait for SparseGPT are pruned in the same pass over the columns.
         """
         self.apply_solver({name: layer.spec for name, layer in self.layers.items()}, descend)
 
     def apply_solver(self, specs: dict[str, Spec | None], descend: bool = False) -> None:
-        """Gives the solver the layers that `specs` names. Where the spec is None, it only prunes."""
+        """Give the solver the layers that `specs` names. Where the spec is None, it only prunes."""
         # The solver's time goes into its loop over the columns, so layers that are treated alike are stacked.
         stacks: dict[tuple, list[Projection]] = {}
         for name, spec in specs.items():
@@ -125,7 +125,7 @@ class LayerProblem:
 
 
 def compress_layers(problem: LayerProblem) -> None:
-    """Prunes and quantizes the problem's layers in place."""
+    """Prune and quantize the problem's layers in place."""
     calibration = problem.calibration
     if not problem.layers:
         return

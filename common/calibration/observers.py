@@ -37,7 +37,7 @@ class ActivationStatistics:
         self.hessian = zeros(columns, columns) if with_hessian else None  # X.T @ X
 
     def add(self, x: Tensor, expert_ends: Tensor | None = None) -> None:
-        """Adds the input of one call of the layer."""
+        """Add the input of one call of the layer."""
         tokens = x.reshape(-1, x.shape[-1]).float()
         if expert_ends is None:
             self._add(..., tokens, x.dtype)
@@ -57,24 +57,24 @@ class ActivationStatistics:
             self.hessian[expert] += _gram(tokens, dtype)
 
     def combine_ranks(self) -> None:
-        """Adds up what all ranks have observed, and rounds the totals to float32."""
+        """Add up what all ranks have observed, and round the totals to float32."""
         for name, total in vars(self).items():
             if total is not None:
                 dist.all_reduce(total, dist.ReduceOp.MAX if name == "absmax" else dist.ReduceOp.SUM)
                 setattr(self, name, total.float())
 
     def norms(self) -> Tensor:
-        """Returns the L2 norm of each input over all tokens: [..., K]. For an expert that got no token, all are 1."""
+        """Return the L2 norm of each input over all tokens: [..., K]. For an expert that got no token, all are 1."""
         return self.sum_of_squares.where(self.count > 0, 1).sqrt()
 
     def importance(self) -> Tensor:
-        """Returns the Hessian's diagonal relative to its mean: [..., K]. Dampening leaves a dead input a little."""
+        """Return the Hessian's diagonal relative to its mean: [..., K]. Dampening leaves a dead input a little."""
         mean = self.sum_of_squares.mean(-1, keepdim=True)
         return self.sum_of_squares / mean.where(mean > 0, 1) + 0.01
 
 
 def _gram(tokens: Tensor, dtype: torch.dtype) -> Tensor:
-    """Returns tokens.T @ tokens. Numbers that came from bfloat16 lose nothing in a faster kind of float32 product."""
+    """Return tokens.T @ tokens. Numbers that came from bfloat16 lose nothing in a faster kind of float32 product."""
     precision = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("medium" if dtype == torch.bfloat16 else precision)
     try:
@@ -84,7 +84,7 @@ def _gram(tokens: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def group_by_input(runner: BlockRunner, layers: dict[str, Projection]) -> list[LayerGroup]:
-    """Groups the layers that are handed the very same tensor, as q, k and v are, in the order of their calls."""
+    """Group the layers that are handed the very same tensor, as q, k and v are, in the order of their calls."""
     groups = []
     for names in on_main(partial(_names_by_input, runner, layers)):  # the first rank decides for all
         groups.append({name: layers[name] for name in names})
@@ -110,7 +110,7 @@ def observe(
     attention: Sequence[str] = (),
     forward_passes: Callable | None = None,
 ) -> tuple[list[ActivationStatistics], Tensor]:
-    """Passes the text through the current block, and returns the statistics of each group's input, over all ranks.
+    """Pass the text through the current block, and return the statistics of each group's input, over all ranks.
 
     It also returns the largest magnitude of the keys and of the values in each of the `attention` modules, as
     [modules, 2]. A caller that needs more from the same passes can make them itself, in `forward_passes`.

@@ -54,7 +54,7 @@ class Calibration:
         return self.algorithm is not None and not (rescales or self.method.reconstructs or self.sparsity)
 
     def reads_data(self, plan: Plan) -> bool:
-        """Returns whether the result depends on any calibration text."""
+        """Return whether the result depends on any calibration text."""
         if self.prune_algorithm in ("sparsegpt", "wanda"):
             return True
         if self.algorithm is None:

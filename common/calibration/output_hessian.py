@@ -45,7 +45,7 @@ OutputHessians = dict[str, list[DiagonalTile]]  # by layer
 
 
 def measure_output_hessians(runner: BlockRunner, layers: dict[str, Projection]) -> OutputHessians:
-    """Returns the output Hessians of these layers of the current block, leaving out those that are mostly noise.
+    """Return the output Hessians of these layers of the current block, leaving out those that are mostly noise.
 
     The result is the same on any number of ranks.
     """
@@ -80,12 +80,12 @@ def measure_output_hessians(runner: BlockRunner, layers: dict[str, Projection]) 
 
 
 def output_hessian_bytes(rows: int) -> int:
-    """Returns the memory that it takes to measure a layer with this many rows: two sums in float64."""
+    """Return the memory that it takes to measure a layer with this many rows: two sums in float64."""
     return 16 * rows * min(rows, _TILE_ROWS)
 
 
 def _first_batches(runner: BlockRunner) -> dict[int, int]:
-    """Returns this rank's batches among those that hold the first tokens, each with its number among all ranks'."""
+    """Return this rank's batches among those that hold the first tokens, each with its number among all ranks'."""
     sizes = gather([batch.numel() for batch in runner.batches])
     chosen = {}
     tokens = 0
@@ -100,7 +100,7 @@ def _first_batches(runner: BlockRunner) -> dict[int, int]:
 def _output_gradients(
     runner: BlockRunner, layers: dict[str, Projection], batch_index: int, seed: int
 ) -> list[tuple[str, Tensor]]:
-    """Sends a random gradient back through the block. Returns the gradient [tokens, N] at each call of these layers."""
+    """Send a random gradient back through the block. Returns the gradient [tokens, N] at each call of these layers."""
     outputs: list[tuple[str, Tensor]] = []
 
     def keep(name: str, _layer: nn.Module, _args: tuple, output: Any) -> None:
@@ -143,14 +143,14 @@ def _output_gradients(
 
 
 def _share_of_signal(halves: Tensor) -> float:
-    """Returns the share of the squared correlations between rows that both halves of the tokens agree on."""
+    """Return the share of the squared correlations between rows that both halves of the tokens agree on."""
     deviations = halves.sum(0).diagonal().sqrt().clamp(min=1e-18)
     one, other = (halves / deviations / deviations[:, None]).triu(1)
     return float(4 * (one * other).sum() / (one + other).square().sum().clamp(min=1e-30))
 
 
 def _make_tile(layer: Projection, rows: Tensor, halves: Tensor, signal: float) -> DiagonalTile:
-    """Shrinks the correlations by how little they are trusted, dampens the diagonal, and sorts the rows by cost."""
+    """Shrink the correlations by how little they are trusted, dampen the diagonal, and sort the rows by cost."""
     norms = layer.weight[rows].float().norm(dim=-1, keepdim=True).clamp(min=1e-12)  # rounding errors grow with these
     hessian = halves.sum(0) * norms * norms.T
     costs = hessian.diagonal().clone()
@@ -161,7 +161,7 @@ def _make_tile(layer: Projection, rows: Tensor, halves: Tensor, signal: float) -
 
 
 def rows_in_rounds(group: LayerGroup, output_hessians: OutputHessians) -> Iterator[LayerGroup]:
-    """Yields copies of the layers that have only one round's rows, for the caller to compress.
+    """Yield copies of the layers that have only one round's rows, for the caller to compress.
 
     Before the next round, those rows are written back, and the remaining rows move to make up for their errors.
     """
@@ -180,7 +180,7 @@ def rows_in_rounds(group: LayerGroup, output_hessians: OutputHessians) -> Iterat
 
 
 def _make_up_for(errors: Tensor, layer: Projection, tiles: list[DiagonalTile], index: int) -> None:
-    """Moves the rows of later rounds by the least-squares answer to the errors of round `index`."""
+    """Move the rows of later rounds by the least-squares answer to the errors of round `index`."""
     for tile in tiles:
         now, later = _round_and_rest(tile, index)
         tile_errors, errors = errors.tensor_split([now.stop - now.start])

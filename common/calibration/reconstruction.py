@@ -50,7 +50,7 @@ class Reconstruction:
     def record_targets(
         self, groups: list[LayerGroup], attention: list[str]
     ) -> tuple[list[ActivationStatistics], Tensor]:
-        """Moves the unquantized model through the block, before any layer changes. Returns what `observe` saw of it."""
+        """Move the unquantized model through the block, before any layer changes. Returns what `observe` saw of it."""
 
         def record(name: str, _x: Tensor, stream: Tensor) -> None:
             if name in self.targets:
@@ -60,7 +60,7 @@ class Reconstruction:
             return observe(self.runner, groups, False, attention, self.runner.advance_original)
 
     def phases(self, groups: list[LayerGroup]) -> Iterator[tuple[list[LayerGroup], list[ActivationStatistics]]]:
-        """Yields a few groups at a time, with their statistics. The caller must quantize them before it asks for more.
+        """Yield a few groups at a time, with their statistics. The caller must quantize them before it asks for more.
 
         A new phase begins at each layer that is fitted, and that layer is already corrected when it is yielded.
         """
@@ -81,7 +81,7 @@ class Reconstruction:
 
     @contextmanager
     def _measuring_drift(self, name: str) -> Iterator[Tensor]:
-        """Sums drift.T @ input [N, K] for this layer, over the passes that are made inside the context."""
+        """Sum drift.T @ input [N, K] for this layer, over the passes that are made inside the context."""
         layer = self.layers[name]
         total = torch.zeros(layer.shape, dtype=torch.float64, device=device())
 
@@ -104,7 +104,7 @@ class Reconstruction:
 
     @contextmanager
     def _following_the_stream(self, report: Callable[[str, Tensor, Tensor], None]) -> Iterator[None]:
-        """Calls `report` with each layer's name, its input, and the stream after it, in units of the layer's output."""
+        """Call `report` with each layer's name, its input, and the stream after it, in units of the layer's output."""
         stream = torch.empty(0)
 
         def begin(_block: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
@@ -129,7 +129,7 @@ class Reconstruction:
 
 
 def _correct(layer: Projection, statistics: ActivationStatistics, drift: Tensor) -> None:
-    """Adds the ridge regression of the drift on the input to the weight. With few tokens, the weight moves little."""
+    """Add the ridge regression of the drift on the input to the weight. With few tokens, the weight moves little."""
     hessian = statistics.hessian
     assert hessian is not None
     ridge = max(_RIDGE_AT_ONE_TOKEN_PER_INPUT * layer.in_features / float(statistics.count), _MIN_RIDGE)
@@ -142,14 +142,14 @@ def _correct(layer: Projection, statistics: ActivationStatistics, drift: Tensor)
 
 
 def _fake_quantize_input(layer: Any, args: tuple) -> tuple | None:
-    """Fake-quantizes dynamic activations, so that the fit filters their noise too. Static ones have no scale yet."""
+    """Fake-quantize dynamic activations, so that the fit filters their noise too. Static ones have no scale yet."""
     if layer.input_spec and layer.input_scale is None:
         return (fake_quantize_activations(args[0], layer.input_spec),)
     return None
 
 
 def residual_gains(runner: BlockRunner, layers: dict[str, Projection]) -> dict[str, float]:
-    """Returns the factor with which a layer's output is added to the stream, for each layer of the stream's shape.
+    """Return the factor with which a layer's output is added to the stream, for each layer of the stream's shape.
 
     We find it by trying: a huge push to such an output comes out of the block as it went in, since norms shield the
     rest. Where a norm follows the layer, as in Gemma, it does not. The factor is then 0, and the layer is fitted to its

@@ -6,8 +6,6 @@ gives them all, each with every other layer already quantized.
 """
 
 import statistics
-from types import SimpleNamespace
-from typing import Any
 
 from ..model.batch import Batch
 from ..model.language_model import LanguageModel
@@ -17,21 +15,20 @@ from ..quant.quantizers import fake_quantize_weight
 from ..system.ranks import progress_bar
 from ..system.shards import whole
 
-_KL_ALONE: Any = SimpleNamespace(temperature=1.0, label_loss_weight=0.0, block_loss_weight=0.0)
 _FLOOR = 0.1  # of the median share per weight: chance makes some small shares negative
 
 
 def layer_sensitivities(
     model: LanguageModel, original: LanguageModel, read_original: Reader, batches: list[Batch]
 ) -> dict[str, float]:
-    """Returns each quantized layer's share of the KL on these batches.
+    """Return each quantized layer's share of the KL on these batches.
 
     `model` must have trainable weights, which are not changed. Every rank must give the same number of batches.
     """
     with progress_bar("measuring sensitivity", len(batches)) as progress:
         for batch in batches:
             target = original(batch)
-            distillation_loss(model(batch), target, batch, _KL_ALONE)["loss"].backward()
+            distillation_loss(model(batch), target, batch)["loss"].backward()
             progress.update()
 
     shares = {}

@@ -54,7 +54,7 @@ def calibrate_blocks(
     calibration: Calibration,
     finished: Sequence[Reader] = (),
 ) -> Iterator[tuple[int | None, dict[str, Tensor], BlockReport]]:
-    """Calibrates a model, and yields each block's index, tensors and report. What is outside the blocks comes last.
+    """Calibrate a model, and yield each block's index, tensors and report. What is outside the blocks comes last.
 
     `model` has its parameters on the meta device, and `batches` are this rank's token ids [documents, length]. The
     tensors are freed when the next block is asked for. After an interruption, `finished` reads each block that was
@@ -96,7 +96,7 @@ def calibrate_blocks(
 
 
 def _smooth_if_asked(runner: BlockRunner, calibration: Calibration, groups: list[LayerGroup]) -> list[str]:
-    """Applies SmoothQuant or AWQ to the current block, and returns the layers that could not be smoothed."""
+    """Apply SmoothQuant or AWQ to the current block, and return the layers that could not be smoothed."""
     if calibration.smoothing_strength is not None:
         statistics, _ = observe(runner, groups, with_hessian=False)
         return smooth(runner, groups, statistics, partial(smoothquant_factors, calibration.smoothing_strength))
@@ -114,7 +114,7 @@ def _compress_block(
     kv_specs: dict[str, Spec],
     not_smoothed: list[str],
 ) -> BlockReport:
-    """Observes the current block, and prunes and quantizes its layers in place."""
+    """Observe the current block, and prune and quantize its layers in place."""
     groups = [group for group in all_groups if any(map(plan.changes, group))]
 
     # A phase is some of the groups, with the statistics of their inputs. Most algorithms take all groups at once.
@@ -171,45 +171,45 @@ def _set_kv_scales(model: Any, kv_specs: dict[str, Spec], kv_absmax: Tensor) -> 
 
 
 def _layers_solved_by_rows(groups: list[LayerGroup], calibration: Calibration) -> dict[str, Projection]:
-    """Returns the layers that can use an output Hessian. A routed expert sees too few tokens to measure one."""
+    """Return the layers that can use an output Hessian. A routed expert sees too few tokens to measure one."""
     divisible = [group for group in groups if is_divisible(group, calibration)]
     return _merged([group for group in divisible if not any(map(is_routed_expert, group))])
 
 
 def _check_finite(groups: list[LayerGroup], statistics: list[ActivationStatistics]) -> None:
-    """Refuses infinities and NaNs. The groups are in the order of their calls, so it names where the trouble begins."""
+    """Refuse infinities and NaNs. The groups are in the order of their calls, so it names where the trouble begins."""
     for group, observed in zip(groups, statistics, strict=True):
         for name, layer in group.items():
             if not (observed.sum_of_squares.isfinite().all() and layer.weight.isfinite().all()):
                 fix = "Check that the model runs in transformers, or copy it again."
-                raise UserError(f"The weights or inputs of {name} are not finite. {fix}")
+                raise UserError(f"The weights or activations of {name} are not finite. {fix}")
 
 
 # The report
 
 
 def _sample_calls(runner: BlockRunner, layers: dict[str, Projection]) -> dict[str, tuple[tuple, Tensor]]:
-    """Returns each layer's inputs and output on the first batch. Only the first rank, which reports, needs them."""
+    """Return each layer's inputs and output on the first batch. Only the first rank, which reports, needs them."""
     if not (is_main() and layers):
         return {}
     return {name: calls[-1] for name, calls in runner.record_calls(layers).items()}
 
 
 def _output_error(layer: Projection, inputs: tuple, original_output: Tensor) -> float:
-    """Returns the root mean square, over tokens, of the change in a token's output relative to that output."""
+    """Return the root mean square, over tokens, of the change in a token's output relative to that output."""
     change = (first_tensor(layer(*inputs)).float() - original_output).norm(dim=-1)
     size = original_output.float().norm(dim=-1).clamp(min=1e-12)
     return float((change / size).square().mean().sqrt())
 
 
 def _never_called(groups: list[LayerGroup], statistics: list[ActivationStatistics]) -> list[str]:
-    """Returns the layers that saw no activations, except an embedding, which takes ids, and an idle expert."""
+    """Return the layers that saw no activations, except an embedding, which takes ids, and an idle expert."""
     unused = [group for group, observed in zip(groups, statistics, strict=True) if not observed.count.any()]
     return [name for name, layer in _merged(unused).items() if layer.kind != "embedding" and not is_routed_expert(name)]
 
 
 def updated_plan(plan: Plan, report: BlockReport) -> Plan:
-    """Returns the plan with a block's report worked in. Layers that are never called are no longer quantized."""
+    """Return the plan with a block's report worked in. Layers that are never called are no longer quantized."""
     unused = [name for name in report.never_called if name in plan.weights or name in plan.inputs]
     return replace(
         plan,

@@ -35,7 +35,7 @@ class Producer(NamedTuple):
 def smooth(
     runner: BlockRunner, groups: list[LayerGroup], statistics: list[ActivationStatistics], choose: ChooseFactors
 ) -> list[str]:
-    """Smooths each group that is quantized. Returns the layers whose input has no producer to fold the factors into."""
+    """Smooth each group that is quantized. Returns the layers whose input has no producer to fold the factors into."""
     block = runner.blocks[runner.index]
     not_smoothed: list[str] = []
 
@@ -64,13 +64,13 @@ def smooth(
 
 
 def smoothquant_factors(strength: float, layers: list[Projection], statistics: ActivationStatistics) -> Tensor:
-    """Returns the factors of SmoothQuant (Xiao et al., 2022): max|x| ** alpha / max|w| ** (1 - alpha)."""
+    """Return the factors of SmoothQuant (Xiao et al., 2022): max|x| ** alpha / max|w| ** (1 - alpha)."""
     column_absmax = torch.stack([layer.weight.abs().amax(-2) for layer in layers]).amax(0).float()
     return _centred(statistics.absmax**strength / column_absmax ** (1 - strength))
 
 
 def awq_factors(layers: list[Projection], statistics: ActivationStatistics) -> Tensor:
-    """Returns the factors of AWQ (Lin et al., 2023): the power of mean|x| that leaves the least output error."""
+    """Return the factors of AWQ (Lin et al., 2023): the power of mean|x| that leaves the least output error."""
     assert statistics.hessian is not None
     best = torch.ones_like(statistics.sum_of_magnitudes)
     least_error = torch.full_like(statistics.count, torch.inf)
@@ -90,7 +90,7 @@ def awq_factors(layers: list[Projection], statistics: ActivationStatistics) -> T
 
 
 def balanced_factors(layers: list[Projection], statistics: ActivationStatistics) -> Tensor:
-    """Returns the factors that reconstruction uses. They first shrink outliers in the activations.
+    """Return the factors that reconstruction uses. They first shrink outliers in the activations.
 
     They then enlarge each column whose weights are small or whose input is large, so that it is rounded more finely.
     """
@@ -104,7 +104,7 @@ def balanced_factors(layers: list[Projection], statistics: ActivationStatistics)
 
 
 def _outlier_factors(layers: list[Projection], statistics: ActivationStatistics) -> Tensor:
-    """Returns the square root of how far each input's largest value exceeds what is tolerated, and at least 1.
+    """Return the square root of how far each input's largest value exceeds what is tolerated, and at least 1.
 
     Even unquantized activations gain: an attention sink's huge ones magnify their columns' rounding errors.
     """
@@ -122,7 +122,7 @@ def _outlier_factors(layers: list[Projection], statistics: ActivationStatistics)
 
 
 def _centred(factors: Tensor) -> Tensor:
-    """Scales factors to a geometric mean of 1, and bounds them. Dead inputs and columns (0 or infinity) get 1."""
+    """Scale factors to a geometric mean of 1, and bound them. Dead inputs and columns (0 or infinity) get 1."""
     logs = factors.log()
     alive = logs.isfinite()
     centre = logs.where(alive, 0).sum(-1, keepdim=True) / alive.sum(-1, keepdim=True).clamp(min=1)
@@ -133,7 +133,7 @@ def _centred(factors: Tensor) -> Tensor:
 
 
 def fold(block: nn.Module, producer: Producer, layers: list[Projection], factors: Tensor) -> None:
-    """Divides the producer's output by `factors`, and multiplies the layers' columns by them."""
+    """Divide the producer's output by `factors`, and multiplie the layers' columns by them."""
     source: Any = block.get_submodule(producer.name)
     width = factors.shape[-1]
     weight = source.weight
@@ -151,7 +151,7 @@ def fold(block: nn.Module, producer: Producer, layers: list[Projection], factors
 
 
 def find_producer(runner: BlockRunner, layers: list[Projection]) -> Producer | None:
-    """Returns the module that factors for these layers' input can be folded into, or None if there is none."""
+    """Return the module that factors for these layers' input can be folded into, or None if there is none."""
     block = runner.blocks[runner.index]
     *experts, _, width = layers[0].shape
     trial_factors = 2.0 ** (torch.arange(width, device=layers[0].weight.device) % 3 - 1).expand(*experts, width)
@@ -181,7 +181,7 @@ def find_producer(runner: BlockRunner, layers: list[Projection]) -> Producer | N
 
 
 def _candidates(block: nn.Module, layers: list[Projection], called: list[Any]) -> Iterator[Producer]:
-    """Yields the modules of a fitting shape that are called before these layers. The latest comes first."""
+    """Yield the modules of a fitting shape that are called before these layers. The latest comes first."""
     *experts, _, width = layers[0].shape
     names = {module: name for name, module in block.named_modules()}
     earlier = list(takewhile(lambda module: module not in layers, called))
@@ -199,7 +199,7 @@ def _side_outputs(runner: BlockRunner) -> list[Tensor]:
 
 
 def _all_outputs(runner: BlockRunner) -> dict[Any, Tensor]:
-    """Returns the output of every module that has a weight, in the order of their calls, and that of the block."""
+    """Return the output of every module that has a weight, in the order of their calls, and that of the block."""
     block = runner.blocks[runner.index]
     with_weight = [module for module in block.modules() if isinstance(getattr(module, "weight", None), Tensor)]
     calls = runner.record_calls({module: module for module in (block, *with_weight)})

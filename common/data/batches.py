@@ -6,18 +6,19 @@ only decide who computes which of them.
 
 import math
 from collections.abc import Iterator
-from itertools import count
+from itertools import chain, count, zip_longest
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..model.batch import Batch, Document, PackedSequence, make_batch
+from ..model.batch import Batch, Document, PackedSequence, batches_of_a_step, make_batch
 from ..system.ranks import rank, world_size
 from .selection import Data, Documents
 
 _OPEN_SEQUENCES = 32
+_OPENING_TOKENS = 24  # of a plain text, as a prompt
 _CALIBRATION_TOKENS_PER_BATCH = 2048
 _TOKENS_PER_SINK_TOKEN = 16  # attention sink samples add one token for this many of the ordinary samples
 
@@ -111,18 +112,29 @@ class TrainingSequences:
             position = next_position
 
 
-def evaluation_batches(
-    documents: Documents, sequence_length: int | None, batch_size: int
-) -> tuple[int, Iterator[Batch]]:
-    """Return how many batches this rank evaluates, and those batches. Each document is in one rank's batches."""
+def evaluation_batches(documents: Documents, sequence_length: int | None, batch_size: int) -> list[Batch]:
+    """Return the batches that this rank evaluates. Each document is in one rank's batches."""
     sequences = pack_documents(documents.lengths, np.arange(len(documents)), sequence_length)
     mine = batches_for_rank(sequences, batch_size)
+    return [make_batch([[documents[index] for index in sequence] for sequence in batch]) for batch in mine]
 
-    def batches() -> Iterator[Batch]:
-        for batch in mine:
-            yield make_batch([[documents[index] for index in sequence] for sequence in batch])
 
-    return len(mine), batches()
+def prompts_to_show(documents: Documents, wanted: int) -> list[list[int]]:
+    """Take prompts from each data set in turn: what precedes a document's first label, or else its opening."""
+    in_turn = chain.from_iterable(zip_longest(*(indices[:wanted] for indices in documents.by_source.values())))
+    prompts = []
+    for index in [index for index in in_turn if index is not None][:wanted]:
+        document = documents[index]
+        opening = document.ids[: min(len(document.ids) // 2, _OPENING_TOKENS)]
+        prompts.append((document.prompt if len(document.prompt) > 1 else opening).tolist())
+    return prompts
+
+
+def one_document_batches(samples: list[np.ndarray]) -> list[Batch]:
+    """Return this rank's share of the samples as one step's batches. One repeats, so all ranks have as many."""
+    sequences = [[Document(ids, ids)] for ids in samples]
+    sequences += sequences[:1] * (-len(sequences) % world_size())
+    return batches_of_a_step([[sequence] for sequence in sequences[rank() :: world_size()]], 0)
 
 
 def calibration_samples(documents: Documents, size: int, seed: int) -> list[np.ndarray]:

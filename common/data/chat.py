@@ -38,7 +38,7 @@ class ChatTemplate:
     """Wraps a tokenizer's chat template, and learns its habits by rendering a few marked conversations."""
 
     def __init__(self, tokenizer: Any, with_tools: bool, stops: Sequence[str] = ()) -> None:
-        """`stops` are the tokens at which an engine stops."""
+        """Prepare the tokenizer's chat template. `stops` are the tokens at which an engine stops."""
         self.tokenizer = tokenizer
         self.stops = stops
         self.is_plain = not tokenizer.chat_template

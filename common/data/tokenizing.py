@@ -69,7 +69,10 @@ class Encoder:
     def __init__(
         self, tokenizer: Any, vocab_size: int, max_length: int, columns: Columns, stops: tuple, keep: tuple
     ) -> None:
-        """`stops` are the tokens at which an engine stops, and `keep` are the names in --keep_columns."""
+        """Keep the settings.
+
+        `stops` are the tokens at which an engine stops, and `keep` are the names in --keep_columns.
+        """
         self.tokenizer = tokenizer
         self.vocab_size = vocab_size
         self.max_length = max_length

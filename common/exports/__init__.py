@@ -17,7 +17,7 @@ _LIBRARIES = {"compressed-tensors": "compressed_tensors", "gguf": "gguf"}
 
 
 def format_module(name: str) -> ModuleType:
-    """Only the chosen format's library has to be installed."""
+    """Import a format's file. Only the chosen format's library has to be installed."""
     if name in _LIBRARIES:
         require(_LIBRARIES[name], f"--format {name}")
     return import_module(f".{FORMATS[name]}", __name__)
@@ -47,16 +47,8 @@ def usual_format(plan: Any) -> str:
     return "gguf" if plan.has_gguf_types else "compressed-tensors"
 
 
-def expected_bytes(model: Any) -> int:
-    """Of the weights' files in the usual format, before they are written."""
-    if usual_format(model.plan) == "gguf":
-        (writer := format_module("gguf")).check(model)
-        return writer.file_bytes(model)
-    return import_module(".checked_writing", __name__).folder_bytes(model.in_matrices)
-
-
 def __getattr__(name: str) -> Any:
-    """These need torch, and --help does not."""
+    """Import what needs torch at its first use, so that --help does not wait for it."""
     if name not in ("check_destination", "whole_or_absent", "weight_bytes", "model_card"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(".destination", __name__), name)

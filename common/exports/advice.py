@@ -6,7 +6,7 @@ from .coded_model import CodedModel
 
 
 def check_experts_apart(model: CodedModel, format_name: str) -> list[str]:
-    """`model` has its experts apart, since the format packs them one by one."""
+    """Refuse or warn about experts that must be packed one by one. `model` has them apart already."""
     if not any(map(model.is_interleaved, model.taken_apart)):
         return []
     if any(layer.kind == "expert" and layer.weight and layer.weight.per == "block" for layer in model.layers.values()):
@@ -28,8 +28,8 @@ def refuse_partial_kv(model: CodedModel, format_name: str) -> None:
 
 
 def lost_rounding(model: CodedModel, format_name: str) -> list[str]:
-    """For the formats that hold only weights."""
-    lost = sorted({f"inputs ({layer.input})" for layer in model.layers.values() if layer.input})
+    """Return a warning if a format that holds only weights drops the quantization of activations or the KV cache."""
+    lost = sorted({f"activations ({layer.input})" for layer in model.layers.values() if layer.input})
     lost += sorted({f"the KV cache ({spec})" for spec in model.kv.values()})
     text = f"--format {format_name} keeps the trained weights, but not the rounding of {' or '.join(lost)}"
     return [f"{text}, so its loss will differ from the stage's."] if lost else []

@@ -92,24 +92,24 @@ def add_quantization_config(folder: Path, value: dict[str, Any], key: str = "qua
 
 
 def float_codes(coded: CodedMatrix, spec: Spec) -> Tensor:
-    """FP8 codes as torch's type; FP4 codes two to a byte, the even column in the low half."""
+    """Return FP8 codes as torch's type, or FP4 codes two to a byte, with the even column in the low half."""
     fields = to_fields(coded.codes, spec)
     return fields.view(torch.float8_e4m3fn) if spec.grid.bits == 8 else pack(fields, 4).view(torch.uint8)
 
 
 def exponent_bytes(scale: Tensor) -> Tensor:
-    """An MX scale is a power of two, and is stored as the exponent field of its float32."""
+    """Return the exponent field of each MX scale's float32. The scale is a power of two, so that is all of it."""
     return (scale.contiguous().view(torch.int32) >> 23).to(torch.uint8)
 
 
 def folder_bytes(model: CodedModel) -> int:
-    """What `write_checked` will write of safetensors, with room for each tensor's line in a header."""
+    """Return the bytes of safetensors that `write_checked` will write, with room for each tensor's line in a header."""
     total = sum(math.prod(shape) * model.dtype.itemsize for shape in model.unchanged.values())
     for name, shape in model.shapes.items():
         layer = model.layers.get(name.removesuffix(".weight"))
         total += stored_bytes(layer.shape if layer else shape, layer and layer.weight, model.dtype)
     if model.has_adapter:
-        total += model.plan.adapter_size(model.source.sites) * model.dtype.itemsize
-        total += sum(2 * (len(name) + 150) for name in model.source.sites if model.plan.has_adapter(name))
+        total += model.plan.adapter_size(model.source.layer_infos) * model.dtype.itemsize
+        total += sum(2 * (len(name) + 150) for name in model.source.layer_infos if model.plan.has_adapter(name))
     lines = {*model.unchanged, *model.shapes}
     return total + sum((len(n) + 100) * (5 if n.removesuffix(".weight") in model.layers else 1) for n in lines)

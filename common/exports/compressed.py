@@ -40,7 +40,7 @@ def check(model: CodedModel) -> list[str]:
 
 
 def misread(model: CodedModel) -> Iterator[str]:
-    """What transformers gets wrong about this model's packed form."""
+    """Yield what transformers gets wrong about this model's packed form."""
     layers = model.layers.values()
     packed = {name: model.layers[name].kind for name in model.schemes}
     if odd := [name for name, kind in packed.items() if kind in ("conv1d", "router", "embedding")]:
@@ -65,7 +65,7 @@ def misread(model: CodedModel) -> Iterator[str]:
     elif not weight.symmetric:
         yield "cannot load experts with zero points correctly"
     elif inputs:
-        yield "leaves the inputs of experts unquantized, so its loss will differ from the stage's"
+        yield "leaves the activations of experts unquantized, so its loss will differ from the stage's"
 
 
 def write(model: CodedModel, folder: Path) -> None:
@@ -152,7 +152,10 @@ def group(weight: Spec | None, inputs: Spec | None) -> dict[str, Any]:
 
 
 def quantization_config(model: CodedModel) -> dict[str, Any]:
-    """The commonest scheme targets "Linear", as engines expect. Other schemes, and what is left alone, go by name."""
+    """Return config.json's `quantization_config`.
+
+    The commonest scheme targets "Linear", as engines expect. Other schemes, and what is left alone, go by name.
+    """
     schemes = model.schemes
     # transformers tells the experts' scheme from the others' only by a pattern that names them.
     kinds = ("linear", "conv1d", *(["expert"] if len(set(schemes.values())) == 1 else []))
@@ -178,7 +181,10 @@ def quantization_config(model: CodedModel) -> dict[str, Any]:
 
 
 def patterns(model: CodedModel, layer: str) -> set[str]:
-    """vLLM matches a layer's name on disk, and transformers its name in memory, or a pattern for experts."""
+    """Return the targets that select a layer.
+
+    vLLM matches its name on disk, and transformers its name in memory, or a pattern for experts.
+    """
     if re.search(r"experts\.\d+\.", layer):
         return {"re:" + re.sub(r"(?<=experts\\\.)\d+", lambda _: r"\d+", re.escape(layer)) + "$"}
     in_memory = model.memory_names.get(layer)

@@ -24,7 +24,7 @@ ROWS = {"original": "original model", "start": "compressed, before training", "f
 
 
 def _origin(flags: Any, format_name: str) -> dict[str, Any]:
-    """The source's path may be private, so only its hash is kept."""
+    """Return what an export records of its source. The source's path may be private, so only its hash is kept."""
     path = Path(flags.model_name_or_path)
     return {
         "format_version": FORMAT_VERSION,
@@ -34,7 +34,7 @@ def _origin(flags: Any, format_name: str) -> dict[str, Any]:
 
 
 def check_destination(flags: Any, format_name: str) -> None:
-    """The same export may be repeated. Replacing anything else takes --overwrite_output_dir."""
+    """Refuse an output directory that holds anything but this same export, unless told to overwrite it."""
     folder, now = Path(flags.output_dir), _origin(flags, format_name)
     output = OutputFolder(folder, flags.cache_dir)
     output.check_usable((flags.model_name_or_path, flags.original_model), flags.overwrite_output_dir)
@@ -52,7 +52,7 @@ def check_destination(flags: Any, format_name: str) -> None:
 
 @contextmanager
 def whole_or_absent(flags: Any, format_name: str) -> Iterator[Path]:
-    """A folder to write into. Only if that succeeds do its files replace those of the output directory."""
+    """Yield a folder to write into. Only if that succeeds do its files replace those of the output directory."""
     output = OutputFolder(Path(flags.output_dir), flags.cache_dir)
     lock(output.path)
     try:
@@ -71,12 +71,12 @@ def weight_bytes(folder: Path) -> int:
 
 
 def text(value: object) -> str:
-    """Names and paths are the user's, and must not turn into markup."""
+    """Escape a value for Markdown. Names are the user's, and must not turn into markup."""
     return re.sub(r"([\\`*_\[\]<>|#&~$!])", r"\\\1", " ".join(str(value).splitlines()))
 
 
 def licence(model: CodedModel, cache_dir: str | None) -> dict[str, object]:
-    """The licence fields of the original model's card, which was fetched with its config."""
+    """Return the licence fields of the original model's card, which was fetched with its config."""
     original, revision = model.record["original_model"], model.record.get("revision")
     try:
         path = cached_file(original, "README.md", revision=revision, cache_dir=cache_dir, local_files_only=True)
@@ -105,7 +105,7 @@ def model_card(model: CodedModel, format_name: str, commands: list, warnings: li
     if model.record.get("revision"):  # the Hub takes only its own names, and only they have a revision
         front |= {"base_model": original, "base_model_relation": "quantized" if schemes else "finetune"}
     lines = ["---", yaml.safe_dump(front).rstrip(), "---", "", f"# {text(model.public_name)}, {format_name}", ""]
-    made_from = text(original) if model.record.get("revision") else f"a {text(model.public_name)} model"
+    made_from = text(original) if model.record.get("revision") else f"a {text(model.config.model_type)} model"
     lines += [f"Made from {made_from} with nanoqat.", "", "## Scheme", ""]
     lines += [f"- {count} layers: {scheme}" for scheme, count in schemes.items()] or ["- No layer is quantized."]
     lines += [f"- KV cache: {spec}" for spec in set(model.kv.values())]

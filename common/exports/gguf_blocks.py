@@ -20,7 +20,10 @@ _SAME_GRID = {"INT4": "Q4_0", "INT5": "Q5_0", "INT8": "Q8_0", "MXFP4": "MXFP4"}
 
 
 def type_name(spec: Spec, columns: int) -> str | None:
-    """llama.cpp's type that holds this format exactly. A longer group repeats its scale in each block."""
+    """Return llama.cpp's type that holds this format exactly, if any.
+
+    A longer group repeats its scale in each block.
+    """
     if spec.grid.in_gguf:
         return spec.format
     fits = spec.symmetric and spec.per != "block" and (spec.group_size or columns) % 32 == 0
@@ -28,7 +31,7 @@ def type_name(spec: Spec, columns: int) -> str | None:
 
 
 def blocks(coded: CodedMatrix, spec: Spec) -> Tensor:
-    """[rows, bytes]"""
+    """Pack a matrix's codes and scales into llama.cpp's blocks: uint8 [rows, bytes]."""
     rows, columns = coded.codes.shape
     name, count = type_name(spec, columns), columns // (SUPER_BLOCK if spec.grid.max_subscale else 32)
     assert name
@@ -38,9 +41,9 @@ def blocks(coded: CodedMatrix, spec: Spec) -> Tensor:
     return torch.cat(_PACKERS[name](fields, scale.reshape(rows, count, -1), offset), -1).flatten(1)
 
 
-def _spread(fields: Tensor, bits: int, run: int) -> Tensor:
-    """The low `bits` of each field. A byte holds fields that are `run` apart, the earliest lowest."""
-    parts = (fields & 2**bits - 1).unflatten(-1, (-1, 8 // bits, run)).unbind(-2)
+def _spread(fields: Tensor, bits: int, stride: int) -> Tensor:
+    """Pack the low `bits` of each field. A byte holds fields that are `stride` apart, the earliest lowest."""
+    parts = (fields & 2**bits - 1).unflatten(-1, (-1, 8 // bits, stride)).unbind(-2)
     return reduce(torch.bitwise_or, (part << index * bits for index, part in enumerate(parts))).flatten(-2)
 
 
@@ -49,14 +52,20 @@ def _half(values: Tensor) -> Tensor:
 
 
 def _in_units(values: Tensor, shift: int = 0) -> tuple[Tensor, Tensor]:
-    """A super-block's unit, and each value as a count of it, plus `shift`. Their greatest common divisor is one."""
+    """Return a super-block's float16 unit, and each value as a count of that unit, plus `shift`.
+
+    The unit is the values' greatest common divisor.
+    """
     whole = (values.double() / SMALLEST_SCALE).long()
     unit = reduce(torch.gcd, whole.abs().split(1, -1)).clamp(min=1)
     return _half(unit.double() * SMALLEST_SCALE), (whole // unit + shift).to(torch.uint8)
 
 
 def _six_bit_pairs(scale: Tensor, offset: Tensor) -> list[Tensor]:
-    """Q4_K and Q5_K: the first four of each lend their top bits to the last four."""
+    """Pack the 6-bit scales and offsets of Q4_K and Q5_K.
+
+    The last four of each keep their top bits in the bytes of the first four.
+    """
     (unit, scales), (offset_unit, offsets) = _in_units(scale), _in_units(offset)
     firsts = [each[..., :4] | each[..., 4:] >> 4 << 6 for each in (scales, offsets)]
     return [unit, offset_unit, *firsts, scales[..., 4:] & 15 | offsets[..., 4:] << 4]

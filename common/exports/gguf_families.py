@@ -44,14 +44,17 @@ def head_size(config: Any) -> int:
 
 
 def gemma_query_factor(config: Any) -> float:
-    """Our attention scale over llama.cpp's, which knows Gemma's 27B models by their depth."""
+    """Return our attention scale divided by llama.cpp's, which knows Gemma's 27B models by their depth."""
     is_27b = config.num_hidden_layers == (46 if config.model_type == "gemma2" else 62)
     assumed = config.hidden_size // config.num_attention_heads if is_27b else head_size(config)
     return math.sqrt(assumed / config.query_pre_attn_scalar)
 
 
 def _assumed(config: Any, arch: Arch) -> dict[str, Any]:
-    """llama.cpp has no key for these. It would load the file and compute something else."""
+    """Return the settings that llama.cpp has no key for.
+
+    With other values, it would load the file and compute something else.
+    """
     if arch == Arch.GPT2:
         return {"activation_function": "gelu_new", "scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False}
     assumed: dict[str, Any] = {"hidden_activation": "gelu_pytorch_tanh"} if arch in _GEMMAS else {"hidden_act": "silu"}
@@ -71,7 +74,10 @@ def _assumed(config: Any, arch: Arch) -> dict[str, Any]:
 
 
 def add_settings(writer: gguf.GGUFWriter, config: Any, shapes: dict[str, tuple[int, ...]]) -> None:
-    """`shapes` are of the file's tensors, by llama.cpp's names, and of one expert where there are several."""
+    """Write the architecture's keys, and refuse settings that llama.cpp would get wrong.
+
+    `shapes` are of the file's tensors, by llama.cpp's names, and of one expert where there are several.
+    """
     arch = ARCHITECTURES[config.model_type]
     for key, value in _assumed(config, arch).items():
         if (getattr(config, key, value) or None) != (value or None):  # configs spell "off" in several ways
@@ -177,7 +183,7 @@ def add_gemma_settings(writer: gguf.GGUFWriter, config: Any) -> None:
 
 
 def rope_tensors(config: Any) -> dict[str, Tensor]:
-    """Llama 3 and Phi slow their low rotary frequencies. llama.cpp takes that as tensors of divisors."""
+    """Return the divisors by which Llama 3 and Phi slow their low rotary frequencies, as llama.cpp's tensors."""
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":
         return {f"rope_factors_{reach}.weight": torch.tensor(rope[f"{reach}_factor"]) for reach in ("long", "short")}
@@ -188,7 +194,7 @@ def rope_tensors(config: Any) -> dict[str, Tensor]:
 
 
 def name_to_look_up(name: str) -> str:
-    """As the gguf library's table has it: without a wrapper's prefix."""
+    """Return a tensor's name as the gguf library's table has it, without a wrapper's prefix."""
     name = re.sub(r"^(model\.)?(language_model|text_model)\.(model\.)?", "model.", name)
     return (
         name.replace("model.lm_head", "lm_head").replace(".dt_bias", ".dt_proj.bias").replace(".sinks", ".sinks.weight")
@@ -196,7 +202,7 @@ def name_to_look_up(name: str) -> str:
 
 
 def rearrange(config: Any, name: str, rows: Tensor) -> Tensor:
-    """A tensor, or its rows of blocks, as llama.cpp's version of the model uses it."""
+    """Return a tensor, or its rows of blocks, as llama.cpp's version of the model uses it."""
     arch = ARCHITECTURES[config.model_type]
     if arch in _ROTATING_NEIGHBOURS and re.search(r"\.[qk]_proj\.", name):
         # transformers rotates row j of a head with row j + half.
@@ -209,7 +215,10 @@ def rearrange(config: Any, name: str, rows: Tensor) -> Tensor:
 
 
 def _in_linear_attention(config: Any, name: str, rows: Tensor) -> Tensor:
-    """transformers keeps the value heads of one key head together. llama.cpp goes round the key heads."""
+    """Reorder the value heads of linear attention.
+
+    transformers keeps the value heads of one key head together, and llama.cpp goes round the key heads.
+    """
     keys, values = config.linear_num_key_heads, config.linear_num_value_heads
 
     def in_rounds(part: Tensor) -> Tensor:

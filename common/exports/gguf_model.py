@@ -48,11 +48,11 @@ def check(model: CodedModel) -> list[str]:
     if config.model_type not in ARCHITECTURES:
         raise refuse(f"a {config.model_type} model, only {', '.join(ARCHITECTURES)}")
     add_settings(gguf.GGUFWriter(None, "check"), config, {name: slot.shape for name, slot in slots(model).items()})
-    for name, site in with_llama_cpp_widths(model.source.sites, config).items():
-        if (spec := model.plan.weights.get(name)) and site.shape[-1] % (
+    for name, info in with_llama_cpp_widths(model.source.layer_infos, config).items():
+        if (spec := model.plan.weights.get(name)) and info.shape[-1] % (
             spec.width_multiple if spec.grid.in_gguf else 32
         ):
-            why = f"its blocks would straddle the runs of {site.shape[-1]} columns that llama.cpp reads"
+            why = f"its blocks would straddle the runs of {info.shape[-1]} columns that llama.cpp reads"
             raise refuse(f"{spec} in {name}: {why}", "Give that layer a type with blocks of 32, such as IQ4_NL.")
     gguf_tokenizer.splitting_rule(gguf_tokenizer.describe(model.tokenizer))
     warnings = lost_rounding(model, "gguf")
@@ -119,13 +119,16 @@ def write_header(model: CodedModel, path: Path, layout: dict[str, Slot]) -> None
 
 
 def _layout(model: CodedModel) -> tuple[dict[str, Slot], dict[str, Tensor]]:
-    """And the tensors that transformers computes where llama.cpp reads them."""
+    """Return every tensor's slot in the file, and the tensors that transformers computes but llama.cpp reads."""
     extra = rope_tensors(model.config.get_text_config())
     return slots(model) | {name: Slot(Type.F32, tuple(t.shape), [name]) for name, t in extra.items()}, extra
 
 
 def write(model: CodedModel, folder: Path) -> None:
-    """The header fixes where every tensor goes, so each is written as it comes, even one expert of many."""
+    """Write model.gguf, and read it back.
+
+    The header fixes where every tensor goes, so each is written as it comes, even one expert of many.
+    """
     model = model.in_matrices
     path, (layout, extra), config = folder / "model.gguf", _layout(model), model.config.get_text_config()
     write_header(model, path, layout)
@@ -170,7 +173,7 @@ def commands(model: CodedModel, folder: str) -> list[str]:
 
 
 def file_bytes(model: CodedModel) -> int:
-    """The header counts, since it holds the tokenizer."""
+    """Return the size that model.gguf will have. The header counts, since it holds the tokenizer."""
     model = model.in_matrices
     layout, _ = _layout(model)
     with tempfile.TemporaryDirectory() as folder:

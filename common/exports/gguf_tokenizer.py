@@ -28,7 +28,7 @@ SPLITTING_RULES = {
 
 
 def splitting_rule(description: dict[str, Any]) -> str | None:
-    """llama.cpp's name for how a byte-level BPE splits text; None for a SentencePiece-style tokenizer."""
+    """Return llama.cpp's name for how a byte-level BPE splits text, or None for a SentencePiece-style tokenizer."""
     model, normalizer = description["model"], description["normalizer"] or {}
     changes = {step["type"] for step in normalizer.get("normalizers", [normalizer]) if step}
     if model["type"] == "BPE" and model["byte_fallback"] and changes <= {"Replace", "Prepend"}:
@@ -52,7 +52,7 @@ def describe(tokenizer: Any) -> dict[str, Any]:
 
 
 def add_tokenizer(writer: GGUFWriter, tokenizer: Any, rows: int, stop_tokens: list[int], template: Any) -> None:
-    """llama.cpp wants exactly one token for each of the embedding's rows."""
+    """Write the tokenizer's keys. llama.cpp wants exactly one token for each of the embedding's rows."""
     description = describe(tokenizer)
     rule = splitting_rule(description)
     by_id = {index: token for token, index in tokenizer.get_vocab().items()}

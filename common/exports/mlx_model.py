@@ -23,7 +23,7 @@ GROUPS = (128, 64, 32)
 
 
 def _settings(layer: LayerSpecs) -> dict[str, int] | None:
-    """None if MLX cannot hold the layer. A longer group repeats its scale."""
+    """Return a layer's group size and bits, or None if MLX cannot hold it. A longer group repeats its scale."""
     spec = layer.weight
     if not spec or spec.grid.mantissa_bits is not None or spec.grid.levels or layer.kind == "conv1d":
         return None

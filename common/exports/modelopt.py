@@ -83,7 +83,7 @@ def write(model: CodedModel, folder: Path) -> None:
 
 
 def write_configs(model: CodedModel, folder: Path) -> None:
-    """TensorRT-LLM reads hf_quant_config.json, and vLLM the same facts under other names in config.json."""
+    """Write hf_quant_config.json for TensorRT-LLM, and the same facts under vLLM's names in config.json."""
     name = algorithm(model)
     excluded = sorted({re.sub(r"\.experts\.\d+\..*", ".experts*", key) for key in model.left_alone()})
     shared_facts = {"quant_algo": name} | ({"group_size": 16} if "NVFP4" in name else {})

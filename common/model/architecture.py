@@ -16,7 +16,7 @@ _NARROWEST_PROJECTION = 32  # narrower matrices are kernels of convolutions, rat
 
 
 def unique_tensors(model: nn.Module) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
-    """Returns the state dict with each tied tensor under its first name only, and a map from every name to that one."""
+    """Return the state dict with each tied tensor under its first name only, and a map from every name to that one."""
     first_names: dict[int, str] = {}
     state = model.state_dict(keep_vars=True)
     aliases = {name: first_names.setdefault(id(tensor), name) for name, tensor in state.items()}
@@ -24,28 +24,28 @@ def unique_tensors(model: nn.Module) -> tuple[dict[str, torch.Tensor], dict[str,
 
 
 def _around_the_embedding(model: Any) -> list[Any]:
-    """Returns the transformers models that hold the tokens' embedding, the outermost first."""
+    """Return the transformers models that hold the tokens' embedding, the outermost first."""
     embedding = model.get_input_embeddings()
     return [part for part in model.modules() if isinstance(part, PreTrainedModel) and embedding in part.modules()]
 
 
 def find_decoder(model: Any) -> Any:
-    """Returns the innermost transformers model that holds the tokens' embedding."""
+    """Return the innermost transformers model that holds the tokens' embedding."""
     return _around_the_embedding(model)[-1]
 
 
 def wrappers_of(model: Any) -> list[Any]:
-    """Returns the multimodal models around the decoder: those whose config describes more than text."""
+    """Return the multimodal models around the decoder: those whose config describes more than text."""
     return [part for part in _around_the_embedding(model) if part.config.get_text_config() is not part.config]
 
 
 def find_head(model: Any) -> Any:
-    """Returns the layer that gives the logits, or None."""
+    """Return the layer that gives the logits, or None."""
     return next(filter(None, (part.get_output_embeddings() for part in _around_the_embedding(model))), None)
 
 
 def text_modules(model: Any) -> set[nn.Module]:
-    """Returns the modules that predict text from text, without any vision or audio tower and what joins it on."""
+    """Return the modules that predict text from text, without any vision or audio tower and what joins it on."""
     around = _around_the_embedding(model)
     is_wrapper = model.config.get_text_config() is not model.config
     towers = [part for part in model.modules() if isinstance(part, PreTrainedModel) and part not in around]
@@ -54,13 +54,13 @@ def text_modules(model: Any) -> set[nn.Module]:
 
 
 def text_names(model: Any) -> list[str]:
-    """Returns the names of the parameters and saved buffers in `text_modules`."""
+    """Return the names of the parameters and saved buffers in `text_modules`."""
     inside = text_modules(model)
     return [name for name in model.state_dict() if model.get_submodule(name.rpartition(".")[0]) in inside]
 
 
 def float32_parameters(model: Any) -> list[str]:
-    """Returns the names of the parameters that transformers keeps in float32 when the model has another dtype.
+    """Return the names of the parameters that transformers keeps in float32 when the model has another dtype.
 
     The embedding and the head are left out, as too large for that.
     """
@@ -79,7 +79,7 @@ def float32_parameters(model: Any) -> list[str]:
 
 
 def find_blocks(model: Any) -> tuple[str, nn.ModuleList]:
-    """Returns the name of the stack of repeated blocks, and the stack. It is the decoder's largest list of modules."""
+    """Return the name of the stack of repeated blocks, and the stack. It is the decoder's largest list of modules."""
     inside = text_modules(model)
     lists = [(name, part) for name, part in model.named_modules() if isinstance(part, nn.ModuleList) and part in inside]
     if not lists:
@@ -88,12 +88,12 @@ def find_blocks(model: Any) -> tuple[str, nn.ModuleList]:
 
 
 def first_tensor(output: Any) -> torch.Tensor:
-    """Returns a module's output, or the first of several: the hidden states, or a router's logits."""
+    """Return a module's output, or the first of several: the hidden states, or a router's logits."""
     return output if isinstance(output, torch.Tensor) else output[0]
 
 
 def describe_layers(model: Any) -> dict[str, LayerInfo]:
-    """Returns every layer whose weight can be quantized, by name."""
+    """Return every layer whose weight can be quantized, by name."""
     stack, _ = find_blocks(model)
     inside = text_modules(model)
     embedding = model.get_input_embeddings()
@@ -132,7 +132,7 @@ def _is_beside_experts(model: Any, name: str) -> bool:
 
 
 def _is_router(model: Any, name: str) -> bool:
-    """Returns whether this matrix is beside the experts, or is the only one in a module that is beside them."""
+    """Return whether this matrix is beside the experts, or is the only one in a module that is beside them."""
     parent = name.rpartition(".")[0]
     if _is_beside_experts(model, name):
         return True
@@ -141,13 +141,13 @@ def _is_router(model: Any, name: str) -> bool:
 
 
 def text_size(model: Any) -> int:
-    """Returns how many parameters predict text. No others are ever loaded."""
+    """Return how many parameters predict text. No others are ever loaded."""
     names = set(text_names(model))
     return sum(parameter.numel() for name, parameter in model.named_parameters() if name in names)
 
 
 def unreached_weights(model: Any, infos: dict[str, LayerInfo]) -> dict[str, int]:
-    """Returns the sizes of the decoder's matrices that look like projections, and that no quantizer can reach."""
+    """Return the sizes of the decoder's matrices that look like projections, and that no quantizer can reach."""
     inside = text_modules(model)
     reached = {info.parameter for info in infos.values()}
     sizes = {}
@@ -162,14 +162,14 @@ def unreached_weights(model: Any, infos: dict[str, LayerInfo]) -> dict[str, int]
 
 
 def find_attention(model: Any) -> list[str]:
-    """Returns the names of the attention modules in the blocks."""
+    """Return the names of the attention modules in the blocks."""
     stack, blocks = find_blocks(model)
     inside = blocks.named_modules(prefix=stack)
     return [name for name, module in inside if hasattr(module, "is_causal") and hasattr(module, "config")]
 
 
 def find_routers(model: Any) -> dict[nn.Module, int]:
-    """Returns the modules that transformers takes router logits from, and the logits' index in each one's output."""
+    """Return the modules that transformers takes router logits from, and the logits' index in each one's output."""
     recorders = getattr(find_decoder(model), "_can_record_outputs", None) or {}
     recorder: Any = recorders.get("router_logits")
     router_class = getattr(recorder, "target_class", None) or ()

@@ -20,7 +20,7 @@ _INTERFACE = "nanoqat"
 
 
 def redirect_attention(attention: Any) -> None:
-    """Makes one attention module call `_attend`. The model still builds the mask that its own implementation wants."""
+    """Make one attention module call `_attend`. The model still builds the mask that its own implementation wants."""
     attention.own_config = copy.copy(attention.config)
     attention.config = copy.copy(attention.config)
     attention.config._attn_implementation_internal = _INTERFACE
@@ -29,7 +29,7 @@ def redirect_attention(attention: Any) -> None:
 
 @contextmanager
 def without_masks(config: Any) -> Iterator[None]:
-    """Stops the model from building masks. In place of its mask, a layer gets its sliding window's width, or None."""
+    """Stop the model from building masks. In place of its mask, a layer gets its sliding window's width, or None."""
     own_implementation = config._attn_implementation
     config._attn_implementation_internal = _INTERFACE
     try:
@@ -62,7 +62,7 @@ def _attend(attention: Any, query: Tensor, key: Tensor, value: Tensor, attention
 
 
 def _own_attention(attention: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **kwargs: Any) -> Any:
-    """Calls the implementation that the module had before it was redirected."""
+    """Call the implementation that the module had before it was redirected."""
     name = attention.own_config._attn_implementation
     eager = getattr(sys.modules[type(attention).__module__], "eager_attention_forward", None)
     attend = AttentionInterface().get_interface(name, eager)

@@ -39,7 +39,7 @@ class Boundaries(NamedTuple):
 def attend_by_kernel(
     query: Tensor, key: Tensor, value: Tensor, bounds: Boundaries, scale: float, window: int | None
 ) -> Tensor | None:
-    """Attends with the device's own kernel. Returns None where the device has none for this case."""
+    """Attend with the device's own kernel. Returns None where the device has none for this case."""
     width = query.shape[-1]
     if width != value.shape[-1]:
         return None
@@ -55,7 +55,7 @@ def attend_by_kernel(
 
 
 def _for_each_document(kernel: Any, tensors: list[Tensor], bounds: Tensor, scale: float) -> list[Tensor]:
-    """Calls a causal kernel on each document, as [1, heads, tokens, ...], and joins each of its results again."""
+    """Call a causal kernel on each document, as [1, heads, tokens, ...], and join each of its results again."""
     results = []
     for start, end in pairwise(bounds.tolist()):
         parts = [tensor[None, start:end].transpose(1, 2) for tensor in tensors]
@@ -65,14 +65,14 @@ def _for_each_document(kernel: Any, tensors: list[Tensor], bounds: Tensor, scale
 
 @torch.library.custom_op("nanoqat::attend_on_cpu", mutates_args=())
 def _attend_on_cpu(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, scale: float) -> list[Tensor]:
-    """Returns the output, and the logsumexp of each softmax, which the backward pass needs."""
+    """Return the output, and the logsumexp of each softmax, which the backward pass needs."""
     kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
     return _for_each_document(kernel, [query, key, value], bounds, scale)
 
 
 @torch.library.custom_op("nanoqat::attend_on_cpu_backward", mutates_args=())
 def _cpu_gradients(tensors: list[Tensor], bounds: Tensor, scale: float) -> list[Tensor]:
-    """Returns the gradients of query, key and value from [grad, query, key, value, output, logsumexp]."""
+    """Return the gradients of query, key and value from [grad, query, key, value, output, logsumexp]."""
     kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
     return _for_each_document(kernel, tensors, bounds, scale)
 
@@ -97,18 +97,18 @@ _cpu_gradients.register_fake(lambda tensors, *_: [tensor.new_empty(tensor.shape)
 
 
 def _by_key_head(tensor: Tensor, key_heads: int) -> Tensor:
-    """Copies [tokens, heads, width] to float32 [key heads, tokens, the heads that share one, width]."""
+    """Copy [tokens, heads, width] to float32 [key heads, tokens, the heads that share one, width]."""
     regrouped = tensor.unflatten(1, (key_heads, -1)).transpose(0, 1)
     return regrouped.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
 
 
 def _by_token(tensor: Tensor, like: Tensor) -> Tensor:
-    """Undoes `_by_key_head`, into the dtype of `like`."""
+    """Undo `_by_key_head`, into the dtype of `like`."""
     return like.new_empty(tensor.transpose(0, 1).shape).copy_(tensor.transpose(0, 1)).flatten(1, -2)
 
 
 def _pieces(query: Tensor, key: Tensor, sinks: Any, bounds: Tensor, window: Any, cap: Any) -> Iterator[tuple]:
-    """Yields a slice of queries, the slice of keys in their reach, the tanh of a soft cap, and the softmax weights.
+    """Yield a slice of queries, the slice of keys in their reach, the tanh of a soft cap, and the softmax weights.
 
     The last two are [key heads, queries * the heads that share a key head, keys].
     """
@@ -150,7 +150,7 @@ def attend_in_pieces(
     window: int | None,
     cap: float | None,
 ) -> Tensor:
-    """Attends with plain matrix products, in float32, so that only a few queries' scores exist at a time."""
+    """Attend with plain matrix products, in float32, so that only a few queries' scores exist at a time."""
     q, k, v = (_by_key_head(tensor, key.shape[1]) for tensor in (query, key, value))
     output = q.new_empty(*q.shape[:-1], v.shape[-1])
     for queries, keys, _, weights in _pieces(q.mul_(scale), k[:, :, 0], sinks, bounds, window, cap):
@@ -170,7 +170,7 @@ def _gradients_in_pieces(
     window: int | None,
     cap: float | None,
 ) -> list[Tensor]:
-    """Returns the gradients of query, key and value, and of the sinks if there are any."""
+    """Return the gradients of query, key and value, and of the sinks if there are any."""
     g, q, k, v = (_by_key_head(tensor, key.shape[1]) for tensor in (grad, query, key, value))
     q.mul_(scale)
     k = k[:, :, 0]

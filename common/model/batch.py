@@ -34,7 +34,7 @@ class Document:
         return self.ids[: np.argmax(self.labels != IGNORED)]
 
     def with_answer(self, answer: Sequence[int]) -> "Document":
-        """Returns a document with the same prompt, followed by `answer` as the tokens to learn."""
+        """Return a document with the same prompt, followed by `answer` as the tokens to learn."""
         ids = np.array([*self.prompt, *answer], np.int64)
         is_prompt = np.arange(len(ids)) < len(self.prompt)
         return replace(self, ids=ids, labels=np.where(is_prompt, IGNORED, ids))
@@ -62,7 +62,7 @@ class Batch:
         return [document for document in chain(*self.sequences) if document is not _FILLER]
 
     def per_token(self, values: Sequence[float]) -> Tensor:
-        """Turns one number for each document into one number for each position in `targets`."""
+        """Turn one number for each document into one number for each position in `targets`."""
         if not len(self.tokens):
             return upload(torch.zeros(len(_FILLER.ids)))
         lengths = [len(document.ids) for document in self.documents]
@@ -70,7 +70,7 @@ class Batch:
 
 
 def make_batch(sequences: list[PackedSequence]) -> Batch:
-    """Makes a batch on this rank's device. Without sequences, it has no tokens and adds nothing to a loss."""
+    """Make a batch on this rank's device. Without sequences, it has no tokens and adds nothing to a loss."""
     filled = sequences or [[_FILLER]]
     shifted = [np.append(document.labels[1:], IGNORED) for document in chain(*filled)]
     targets = torch.from_numpy(np.concatenate(shifted).astype(np.int64))
@@ -80,7 +80,7 @@ def make_batch(sequences: list[PackedSequence]) -> Batch:
 
 
 def batches_of_a_step(sequences_by_batch: list[list[PackedSequence]], epoch: float) -> list[Batch]:
-    """Makes this rank's batches for one optimizer step, and tells each the step's token counts on all ranks.
+    """Make this rank's batches for one optimizer step, and tell each the step's token counts on all ranks.
 
     Every rank must call this, with the same number of batches.
     """

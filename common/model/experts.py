@@ -16,17 +16,17 @@ INTERFACE = "nanoqat"
 
 
 def is_routed_expert(name: str) -> bool:
-    """Returns whether this layer sees only the tokens that a router sends it. A shared expert sees them all."""
+    """Return whether this layer sees only the tokens that a router sends it. A shared expert sees them all."""
     return "expert" in name and "shared" not in name
 
 
 def has_interface(module: nn.Module) -> bool:
-    """Returns whether a module computes its experts through transformers' experts interface."""
+    """Return whether a module computes its experts through transformers' experts interface."""
     return hasattr(module, "has_gate") and hasattr(module, "is_transposed")
 
 
 def bare_experts(module: nn.Module, width: int) -> list[str]:
-    """Returns the names of the parameters [experts, K, N] that a module hands to `torch.bmm`, by calling it once."""
+    """Return the names of the parameters [experts, K, N] that a module hands to `torch.bmm`, by calling it once."""
     stacks = {parameter: name for name, parameter in module.named_parameters(recurse=False) if parameter.ndim == 3}
     found = []
 
@@ -44,7 +44,7 @@ def bare_experts(module: nn.Module, width: int) -> list[str]:
 
 
 def _experts_forward(experts: Any, hidden: Tensor, chosen: Tensor, routing_weights: Tensor) -> Tensor:
-    """Applies each token's `chosen` experts [tokens, top_k] to `hidden` [tokens, width], and sums their outputs.
+    """Apply each token's `chosen` experts [tokens, top_k] to `hidden` [tokens, width], and sum their outputs.
 
     The tokens are sorted by expert, so that each projection is one grouped product, whichever experts were chosen.
     """

@@ -29,7 +29,7 @@ _PAD_TO_MULTIPLE = 64  # of a packed sequence's length, since libraries plan the
 
 
 class LogitTransform(NamedTuple):
-    """Says what a model does to its head's output. A probe at start-up checks that this is all."""
+    """Say what a model does to its head's output. A probe at start-up checks that this is all."""
 
     multiplier: float = 1.0
     divisor: float = 1.0
@@ -37,7 +37,7 @@ class LogitTransform(NamedTuple):
 
 
 def transform_logits(logits: Tensor, dtype: torch.dtype, transform: LogitTransform) -> Tensor:
-    """Applies the transform in the model's dtype, as the model itself does, and returns float32."""
+    """Apply the transform in the model's dtype, as the model itself does, and return float32."""
     logits = logits.to(dtype)
     if transform.multiplier != 1 or transform.divisor != 1:
         logits = logits * transform.multiplier / transform.divisor
@@ -58,17 +58,17 @@ class Head:
         self.transform = transform
 
     def product(self, hidden: Tensor) -> Tensor:
-        """Returns the logits before their transform."""
+        """Return the logits before their transform."""
         return hidden if self.weight is None else linear(upcast(hidden), self.weight, self.bias)
 
     def to(self, where: Any) -> "Head":
-        """Returns a copy on that device, which outlives FSDP2's gathered weights."""
+        """Return a copy on that device, which outlives FSDP2's gathered weights."""
         weight = None if self.weight is None else self.weight.detach().to(where, copy=True)
         bias = None if self.bias is None else self.bias.detach().to(where, copy=True)
         return Head(weight, bias, self.transform)
 
     def for_many_products(self) -> "Head":
-        """Returns this head with its weight detached, and upcast once for all chunks."""
+        """Return this head with its weight detached, and upcast once for all chunks."""
         return self if self.weight is None else Head(upcast(self.weight.detach()), self.bias, self.transform)
 
 
@@ -80,7 +80,7 @@ class Output:
     router_loss: Tensor | float = 0.0  # the experts' load-balancing loss, weighted, as this batch's share of the step's
 
     def logits(self, positions: Tensor | slice = slice(None)) -> Tensor:
-        """Returns float32 logits [positions, vocabulary] with their gradient. `batch.labelled` asks for fewer."""
+        """Return float32 logits [positions, vocabulary] with their gradient. `batch.labelled` asks for fewer."""
         return transform_logits(self.head.product(self.hidden[positions]), self.hidden.dtype, self.head.transform)
 
 
@@ -125,14 +125,14 @@ class LanguageModel(nn.Module):
             router.register_forward_hook(_keep_output)
 
     def train(self, mode: bool = True) -> "LanguageModel":
-        """Sets the mode, except on multimodal wrappers: in training they may insist on being told of pictures."""
+        """Set the mode, except on multimodal wrappers: in training they may insist on being told of pictures."""
         super().train(mode)
         for wrapper in self.wrappers:
             wrapper.training = False
         return self
 
     def forward(self, batch: Batch, watch: Sequence[str] = ()) -> Output:
-        """Computes a batch's hidden states. `watch` names modules whose outputs are returned too."""
+        """Compute a batch's hidden states. `watch` names modules whose outputs are returned too."""
         with torch.set_grad_enabled(torch.is_grad_enabled() and not self.is_frozen):
             return self._forward(batch, watch)
 
@@ -188,7 +188,7 @@ class LanguageModel(nn.Module):
         return output
 
     def _with_head(self, hidden: Tensor) -> tuple[Tensor, Head]:
-        """Returns the two operands of the head's product, fake-quantized where the head is."""
+        """Return the two operands of the head's product, fake-quantized where the head is."""
         _, head = self.decoder_and_head
         if isinstance(head, TiedHead):
             weight = head.embedding.fake_quantized_weight()
@@ -200,11 +200,11 @@ class LanguageModel(nn.Module):
         return hidden, Head(weight, head.bias, self.transform)
 
     def transformers_forward(self, **inputs: Any) -> Any:
-        """Calls the transformers model as it is, with FSDP2 gathering its weights."""
+        """Call the transformers model as it is, with FSDP2 gathering its weights."""
         return self.model(**inputs)
 
     def _pad(self, sequences: list[PackedSequence]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Returns ids and positions [sequences, length], and where the real tokens are once those are flattened.
+        """Return ids and positions [sequences, length], and where the real tokens are once those are flattened.
 
         A document begins wherever the positions start again. Padding comes last, where causal attention hides it.
         """
@@ -238,15 +238,15 @@ class LanguageModel(nn.Module):
         return Boundaries(torch.from_numpy(bounds), upload(bounds), longest)
 
     def read(self, name: str) -> Tensor:
-        """Gathers a whole tensor from its shards. Every rank must ask for the same one."""
+        """Gather a whole tensor from its shards. Every rank must ask for the same one."""
         return whole(self.tensors[self.aliases[name]])
 
     def set_requires_all_reduce(self, required: bool) -> None:
-        """Says whether the copies of the model (--shard_size) add up their gradients. A step's last batch must."""
+        """Say whether the copies of the model (--shard_size) add up their gradients. A step's last batch must."""
         self.fsdp_units[-1].set_requires_all_reduce(required)
 
     def reshard(self) -> None:
-        """Frees the gathered weights, which stay after a forward pass that has no backward pass."""
+        """Free the gathered weights, which stay after a forward pass that has no backward pass."""
         for unit in self.fsdp_units:
             unit.reshard()
 
@@ -256,7 +256,7 @@ def _length_of(sequence: PackedSequence) -> int:
 
 
 def _keep_output(module: Any, _args: Any, output: Any) -> None:
-    """Stores a router's output on the router. All blocks have this same hook, so they share a compiled graph."""
+    """Store a router's output on the router. All blocks have this same hook, so they share a compiled graph."""
     module.kept_output = output
 
 

@@ -29,18 +29,18 @@ class DistillationSettings(Protocol):
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
-    """Returns the cross-entropy, summed over the tokens that have a target."""
+    """Return the cross-entropy, summed over the tokens that have a target."""
     return F.cross_entropy(logits, targets, ignore_index=IGNORED, reduction="sum")
 
 
 def forward_kl(student_logits: Tensor, teacher_logits: Tensor) -> Tensor:
-    """Returns KL(teacher || student) for each token, in nats."""
+    """Return KL(teacher || student) for each token, in nats."""
     teacher = teacher_logits.log_softmax(-1)
     return (teacher.exp() * (teacher - student_logits.log_softmax(-1))).sum(-1)
 
 
 def label_loss(output: Output, batch: Batch) -> Tensor:
-    """Returns this batch's share of the step's mean cross-entropy. Logits are computed only where there are labels."""
+    """Return this batch's share of the step's mean cross-entropy. Logits are computed only where there are labels."""
     loss, _ = sum_over_tokens(_label_sums, [1 / batch.step_labels], batch.labelled, batch, output)
     return loss
 
@@ -50,14 +50,19 @@ def _label_sums(logits: Tensor, _teacher: None, targets: Tensor) -> Tensor:
 
 
 def distillation_loss(
-    student: Output, teacher: Output, batch: Batch, flags: DistillationSettings, divergence: Divergence = forward_kl
+    student: Output,
+    teacher: Output,
+    batch: Batch,
+    flags: DistillationSettings | None = None,
+    divergence: Divergence = forward_kl,
 ) -> dict[str, Tensor]:
-    """Returns this batch's share of the step's `loss`, and of its unweighted parts, which are for the log.
+    """Return this batch's share of the step's `loss`, and of its unweighted parts, which are for the log.
 
     `divergence` takes both models' logits [tokens, vocabulary], after the temperature, and gives a value per token.
+    Without `flags`, the loss is that divergence alone, at temperature 1.
     """
-    temperature = flags.temperature
-    label_weight = flags.label_loss_weight
+    temperature = flags.temperature if flags else 1.0
+    label_weight = flags.label_loss_weight if flags else 0.0
 
     def sums(logits: Tensor, teacher_logits: Tensor, targets: Tensor) -> Tensor:
         shared = min(logits.shape[-1], teacher_logits.shape[-1])  # the rest pads one model's vocabulary
@@ -68,14 +73,14 @@ def distillation_loss(
     weights = [(1 - label_weight) / batch.step_tokens, label_weight / batch.step_labels]
     loss, (distill_sum, label_sum) = sum_over_tokens(sums, weights, batch.tokens, batch, student, teacher)
     terms = {"distill_loss": distill_sum / batch.step_tokens, "label_loss": label_sum / batch.step_labels}
-    if student.watched:
+    if flags and student.watched:
         terms["block_loss"] = block_loss(student, teacher, batch)
         loss = loss + flags.block_loss_weight * terms["block_loss"]
     return {"loss": loss + student.router_loss, **terms}
 
 
 def block_loss(student: Output, teacher: Output, batch: Batch) -> Tensor:
-    """Returns the squared error of the blocks' outputs, relative to the teacher's (SquareHead; Kurtic et al., 2023).
+    """Return the squared error of the blocks' outputs, relative to the teacher's (SquareHead; Kurtic et al., 2023).
 
     The ratio is taken for each token. Taken over a batch, it would depend on how the step is split, and the few
     tokens with huge activations would be all that counts.
@@ -96,7 +101,7 @@ def sum_over_tokens(
     student: Output,
     teacher: Output | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Returns the weighted total of `losses` at these positions, which has a gradient, and their plain sums."""
+    """Return the weighted total of `losses` at these positions, which has a gradient, and their plain sums."""
     hidden = student.hidden[positions]
     head = student.head.for_many_products()
     factors = upload(weights)
@@ -124,14 +129,14 @@ def sum_over_tokens(
 
 
 def _gradient_buffer(tensor: Tensor | None, like: Any) -> Tensor | None:
-    """Returns zeros to add a tensor's gradient up in, or None if it needs none."""
+    """Return zeros to add a tensor's gradient up in, or None if it needs none."""
     if tensor is None or not (torch.is_grad_enabled() and tensor.requires_grad):
         return None
     return torch.zeros_like(like)
 
 
 def for_each_label(measure: ChunkLosses, batch: Batch, student: Output, teacher: Output) -> list[Tensor]:
-    """Returns what `measure` gives for each chunk of the labelled positions, in order. Use it without gradients."""
+    """Return what `measure` gives for each chunk of the labelled positions, in order. Use it without gradients."""
     hidden = student.hidden[batch.labelled]
     chunks = _chunks(measure, hidden, student.head.for_many_products(), batch.labelled, batch, teacher)
     return [run_fused(_chunk_sums, logits, *arguments) for _, logits, arguments in chunks]
@@ -140,7 +145,7 @@ def for_each_label(measure: ChunkLosses, batch: Batch, student: Output, teacher:
 def _chunks(
     losses: ChunkLosses, hidden: Tensor, head: Head, positions: Tensor, batch: Batch, teacher: Output | None
 ) -> Iterator[tuple[slice, Tensor, tuple]]:
-    """Yields each chunk's slice of `hidden`, its product with the head, and the other arguments of `_chunk_sums`."""
+    """Yield each chunk's slice of `hidden`, its product with the head, and the other arguments of `_chunk_sums`."""
     teacher_head = teacher.head.for_many_products() if teacher else None
     targets = batch.targets[positions]
     transform = (hidden.dtype, head.transform)
@@ -166,7 +171,7 @@ def _chunk_sums(
 
 
 def _chunk_gradient(logits: Tensor, factors: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
-    """Returns the gradient of the weighted total with respect to a chunk's logits, and the chunk's sums."""
+    """Return the gradient of the weighted total with respect to a chunk's logits, and the chunk's sums."""
 
     def total(logits: Tensor) -> tuple[Tensor, Tensor]:
         sums = _chunk_sums(logits, *arguments)

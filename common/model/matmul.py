@@ -14,17 +14,17 @@ from ..system.device import CPU_LACKS_BF16, device
 
 
 def needs_upcast(tensor: Tensor) -> bool:
-    """Returns whether this tensor's device multiplies in float32."""
+    """Return whether this tensor's device multiplies in float32."""
     return CPU_LACKS_BF16 and tensor.is_cpu
 
 
 def upcast(tensor: Tensor) -> Tensor:
-    """Returns the same numbers, in the dtype to multiply them in."""
+    """Return the same numbers, in the dtype to multiply them in."""
     return tensor.float() if needs_upcast(tensor) else tensor
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, expert_ends: Tensor | None = None) -> Tensor:
-    """Returns x @ weight.T + bias, in x's dtype.
+    """Return x @ weight.T + bias, in x's dtype.
 
     For a weight [experts, N, K], the tokens of `x` are sorted by expert, and `expert_ends` says where each one's end.
     """
@@ -40,7 +40,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, expert_ends: T
 
 @torch.library.custom_op("nanoqat::grouped_product", mutates_args=())
 def _grouped_product(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
-    """Calls torch's grouped_mm. It is an operator of ours because torch's own compiles only for bfloat16."""
+    """Call torch's grouped_mm. It is an operator of ours because torch's own compiles only for bfloat16."""
     return F.grouped_mm(left, right, offs=ends)
 
 
@@ -68,7 +68,7 @@ _grouped_product.register_autograd(_grouped_product_backward, setup_context=_sav
 
 
 def upcast_head(model: Any) -> None:
-    """Makes a transformers model's head use `linear`, where that is faster than its own product."""
+    """Make a transformers model's head use `linear`, where that is faster than its own product."""
     head = model.get_output_embeddings()
     is_slow = CPU_LACKS_BF16 and device().type == "cpu" and model.config.dtype == torch.bfloat16
     if type(head) is nn.Linear and is_slow:

@@ -20,7 +20,7 @@ from .special_layers import BareExperts, TiedHead, WrappingProjection
 
 
 def prepare_model(model: Any, plan: Plan, learn_scales: bool = False) -> dict[str, Projection]:
-    """Changes a model that has no weights yet so that it follows `plan`, and returns its Projections by name."""
+    """Change a model that has no weights yet so that it follows `plan`, and return its Projections by name."""
     in_float32 = float32_parameters(model)
     _drop_unused_tensors(model)
 
@@ -55,14 +55,14 @@ def prepare_model(model: Any, plan: Plan, learn_scales: bool = False) -> dict[st
 
 
 def _drop_unused_tensors(model: Any) -> None:
-    """Removes the tensors that text never reaches, such as a vision tower's, so that they are not loaded."""
+    """Remove the tensors that text never reaches, such as a vision tower's, so that they are not loaded."""
     for module in set(model.modules()) - text_modules(model):
         for name, _ in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
             setattr(module, name, None)
 
 
 def _replace_layer(model: Any, name: str, info: LayerInfo, plan: Plan, learn_scales: bool) -> Projection:
-    """Puts the right kind of Projection in place of a module, or of a parameter that holds experts."""
+    """Put the right kind of Projection in place of a module, or of a parameter that holds experts."""
     parent_name, _, attribute = name.rpartition(".")
     parent = model.get_submodule(parent_name)
     replaced = getattr(parent, attribute)
@@ -95,14 +95,14 @@ def _without_parameters(name: str, module: nn.Module) -> nn.Module:
 
 
 def _freeze_in_float32(module: nn.Module, name: str) -> None:
-    """Turns a parameter into a float32 buffer, which FSDP2 does not cast. These are small, such as routers' biases."""
+    """Turn a parameter into a float32 buffer, which FSDP2 does not cast. These are small, such as routers' biases."""
     shape = getattr(module, name).shape
     delattr(module, name)
     module.register_buffer(name, torch.zeros(shape))
 
 
 def _share_learned_scales(layers: list[Projection]) -> None:
-    """Ties the learned per-tensor scales of layers that engines fuse into one matrix, such as q, k and v."""
+    """Tie the learned per-tensor scales of layers that engines fuse into one matrix, such as q, k and v."""
     for index, layer in enumerate(layers):
         for earlier in layers[:index]:
             if layer.spec and layer.spec.per == "tensor" and layer.spec == earlier.spec:

@@ -24,7 +24,7 @@ from .special_layers import TiedHead
 
 @torch.no_grad()
 def choose_fast_paths(model: LanguageModel, packing: bool, attn_implementation: str | None) -> None:
-    """Sets the model's switches for the fast paths. Every rank must call this, and all reach the same answers."""
+    """Set the model's switches for the fast paths. Every rank must call this, and all reach the same answers."""
     vocabulary = model.model.config.get_text_config().vocab_size
     documents = [Document(ids, ids) for ids in np.random.RandomState(0).randint(vocabulary, size=(3, 6))]
     with refusing_if_it_fails(model.model, "does not run on text alone"):
@@ -42,7 +42,7 @@ def choose_fast_paths(model: LanguageModel, packing: bool, attn_implementation: 
 
 @contextmanager
 def refusing_if_it_fails(model: Any, problem: str) -> Iterator[None]:
-    """Turns the failure of a first forward pass into a UserError.
+    """Turn the failure of a first forward pass into a UserError.
 
     Some models need a picture, and some use their layers in ways that a Projection does not support.
     """
@@ -55,7 +55,7 @@ def refusing_if_it_fails(model: Any, problem: str) -> Iterator[None]:
 
 
 def may_use_varlen_attention(model: Any) -> bool:
-    """Returns whether a transformers model's config allows our attention.
+    """Return whether a transformers model's config allows our attention.
 
     It must not have attention dropout, or attention in chunks of thousands of tokens, which a short probe would miss.
     """
@@ -69,7 +69,7 @@ def _on_any_rank(condition: Any) -> bool:
 
 
 def _counts_positions_from_zero(model: LanguageModel, document: Document) -> bool:
-    """Returns whether position ids 0, 1, 2, ... give the logits that the model gives without position ids."""
+    """Return whether position ids 0, 1, 2, ... give the logits that the model gives without position ids."""
     ids = upload(document.ids)[None]
     positions = torch.arange(ids.shape[1], device=ids.device)[None]
     expected = model.transformers_forward(input_ids=ids, use_cache=False).logits
@@ -78,7 +78,7 @@ def _counts_positions_from_zero(model: LanguageModel, document: Document) -> boo
 
 
 def _head_gives_the_logits(model: LanguageModel, document: Document) -> bool:
-    """Returns whether the head and its LogitTransform are all that lies between the decoder and the logits."""
+    """Return whether the head and its LogitTransform are all that lies between the decoder and the logits."""
     widths: list[int] = []
     decoder, head = model.decoder_and_head
     with decoder.register_forward_hook(lambda _, __, output: widths.append(output[0].shape[-1])):
@@ -96,7 +96,7 @@ def _unpacked_shape(head: Any) -> tuple[int, ...]:
 
 
 def _varlen_attention_works(model: LanguageModel, first: Document, other: Document, last: Document) -> bool:
-    """Returns whether, with our attention, a packed document gets the hidden states that it gets alone."""
+    """Return whether, with our attention, a packed document gets the hidden states that it gets alone."""
     expected = model(make_batch([[last]])).hidden.float()
     model.uses_varlen = True
     try:
@@ -109,7 +109,7 @@ def _varlen_attention_works(model: LanguageModel, first: Document, other: Docume
 
 
 def _keeps_documents_apart(model: LanguageModel, first: Document, other: Document, last: Document) -> bool:
-    """Returns whether a packed document is blind to the one before it.
+    """Return whether a packed document is blind to the one before it.
 
     It replaces `first` by `other`, and compares the effect on `last` when they are packed and when they are one text.
     """

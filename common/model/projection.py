@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from ..quant.custom_rounding import Rounding, fake_quantize_with
 from ..quant.formats import Shape
 from ..quant.packing import packed_width, stored_codes
 from ..quant.plan import LayerInfo, Plan
@@ -47,7 +48,7 @@ class Projection(nn.Module):
     log_input_scale: Tensor | None  # [1]: the logarithm of a learned factor on it
 
     def __init__(self, name: str, info: LayerInfo, plan: Plan, dtype: torch.dtype, learn_scales: bool) -> None:
-        """Makes the parameters that `plan` gives the layer `name`, on the meta device. Loading fills them in."""
+        """Make the parameters that `plan` gives the layer `name`, on the meta device. Loading fills them in."""
         super().__init__()
         *experts, rows, columns = info.shape
         self.shape = info.shape
@@ -59,6 +60,7 @@ class Projection(nn.Module):
         self.input_spec = plan.inputs.get(name)  # Qa
         self.is_qlora = plan.packed and plan.has_adapter(name)
         self.lora_scaling = plan.adapter.scaling if plan.adapter else 0.0
+        self.rounding: Rounding | None = None  # a script's own, in place of rounding to nearest with the STE
         self.fake_quant_enabled = True  # calibration turns this off while it observes
         self.keeps_weight_for_backward = False  # or else the backward pass fake-quantizes it again
         self.cached_weight: Tensor | None = None  # sampling sets this, so as not to fake-quantize for every token
@@ -92,7 +94,7 @@ class Projection(nn.Module):
                 self.log_input_scale = frozen((1,))
 
     def fake_quantized_activations(self, x: Tensor) -> Tensor:
-        """Returns Qa(x)."""
+        """Return Qa(x)."""
         if not (self.input_spec and self.fake_quant_enabled):
             return x
         if self.input_scale is None:  # dynamic: the scales come from x itself
@@ -101,7 +103,7 @@ class Projection(nn.Module):
         return fake_quantize_activations(x, self.input_spec, scale)
 
     def fake_quantized_weight(self) -> Tensor:
-        """Returns Qw(mask * (W + B @ A)), which is exactly the weight that an export serves."""
+        """Return Qw(mask * (W + B @ A)), which is exactly the weight that an export serves."""
         if self.cached_weight is not None:
             return self.cached_weight
         if not (self.spec and self.fake_quant_enabled):
@@ -110,10 +112,12 @@ class Projection(nn.Module):
         if not self.weight.is_floating_point():  # packed: the codes are fixed, and only their scales can be learned
             codes = stored_codes(gathered(self.weight), self.spec, self.shape, self.scale, self.zero_point)
             return dequantize(codes, self.spec, scale, self.zero_point).to(self.dtype)
+        if self.rounding:
+            return fake_quantize_with(self.rounding, self.unquantized_weight(), self.spec, scale, self.zero_point)
         return fake_quantize_weight(self.unquantized_weight(), self.spec, scale, self.zero_point)
 
     def unquantized_weight(self) -> Tensor:
-        """Returns mask * (W + B @ A), in the model's dtype."""
+        """Return mask * (W + B @ A), in the model's dtype."""
         # FSDP2 has usually gathered and cast these already. sharding.py says when it has not.
         weight = gathered(self.weight).to(self.dtype)
         mask = gathered(self.mask)
@@ -127,7 +131,7 @@ class Projection(nn.Module):
         return bool(self.spec) or self.mask is not None or self.lora_A is not None
 
     def forward(self, x: Tensor, expert_ends: Tensor | None = None) -> Tensor:
-        """Maps x [..., K] to y [..., N].
+        """Map x [..., K] to y [..., N].
 
         For experts, the tokens of `x` are sorted by expert, and `expert_ends` says where each expert's tokens end.
         """
@@ -145,7 +149,7 @@ class Projection(nn.Module):
         return self._multiply(x, expert_ends, *self._operands(quantized_x, weight))
 
     def _forward_recomputing(self, x: Tensor, expert_ends: Any, quantized_x: Tensor, weight: Tensor | None) -> Tensor:
-        """Does what `_forward` does, but keeps no operand for the backward pass."""
+        """Do what `_forward` does, but keep no operand for the backward pass."""
         if torch.compiler.is_compiling():  # the compiler would repeat the product too, so that stays outside
             return self._multiply(x, expert_ends, *recomputed(self._operands, quantized_x, weight))
         return recomputed(self._forward, x, expert_ends, quantized_x, weight)  # this stops once it has the operands
@@ -166,7 +170,7 @@ class Projection(nn.Module):
 def merged_weight(
     weight: Tensor, mask: Tensor | None, lora_A: Tensor | None, lora_B: Tensor | None, scaling: float
 ) -> Tensor:
-    """Returns mask * (W + B @ A), in W's dtype. Training and saving both call this, so they agree to the last bit."""
+    """Return mask * (W + B @ A), in W's dtype. Training and saving both call this, so they agree to the last bit."""
     if lora_A is not None and lora_B is not None:
         update = (lora_B.float() * scaling) @ lora_A.float()
         weight = (weight + update).to(weight.dtype)

@@ -34,7 +34,7 @@ class Sampling:
 def sample_tokens(
     model: LanguageModel, prompts: Sequence[Any], sampling: Sampling, draw: Callable[[int], Any]
 ) -> Iterator[list[list[int]]]:
-    """Yields the answers so far after every token. `draw(n)` gives n uniform numbers. A rank may have no prompts."""
+    """Yield the answers so far after every token. `draw(n)` gives n uniform numbers. A rank may have no prompts."""
     answers: list[list[int]] = [[] for _ in prompts]
     limits = [min(sampling.new_tokens, sampling.longest - len(prompt)) for prompt in prompts]
     ids, padding = _pad_on_the_left(prompts)
@@ -60,7 +60,7 @@ def sample_tokens(
 
 
 def _pad_on_the_left(prompts: Sequence[Any]) -> tuple[Tensor, Tensor | None]:
-    """Returns ids [prompts, length], and how much padding each has [prompts, 1], or None if none has any."""
+    """Return ids [prompts, length], and how much padding each has [prompts, 1], or None if none has any."""
     length = max(map(len, prompts), default=1)
     gaps = [length - len(prompt) for prompt in prompts]
     padded = [[0] * gap + list(prompt) for gap, prompt in zip(gaps, prompts, strict=True)]
@@ -69,7 +69,7 @@ def _pad_on_the_left(prompts: Sequence[Any]) -> tuple[Tensor, Tensor | None]:
 
 
 def _draw_tokens(logits: Tensor, sampling: Sampling, draw: Callable[[int], Any]) -> Tensor:
-    """Draws the next tokens [prompts, 1] from logits [prompts, vocabulary], by inverting the cumulative sum."""
+    """Draw the next tokens [prompts, 1] from logits [prompts, vocabulary], by inverting the cumulative sum."""
     logits = logits[:, : sampling.vocabulary].float() / max(sampling.temperature, 1e-9)
     cumulative = logits.softmax(-1).cumsum(-1)
     draws = torch.as_tensor(draw(len(logits)))[:, None].to(cumulative) * cumulative[:, -1:]
@@ -77,7 +77,7 @@ def _draw_tokens(logits: Tensor, sampling: Sampling, draw: Callable[[int], Any])
 
 
 def _predict(model: LanguageModel, ids: Tensor, padding: Any, cache: dict, longest: int) -> tuple[Tensor, dict]:
-    """Returns the logits of each text's next token, and the model's new cache."""
+    """Return the logits of each text's next token, and the model's new cache."""
     new = slice(-1 if cache else 0, None)
     inputs = cache | {"input_ids": ids[:, new], "use_cache": model.uses_kv_cache}
     if model.chunks_logits:
@@ -94,7 +94,7 @@ def _predict(model: LanguageModel, ids: Tensor, padding: Any, cache: dict, longe
 
 
 def _try_the_cache(model: LanguageModel) -> None:
-    """Finds out whether the model's cache works. A model's own code often fails on it in a newer transformers."""
+    """Find out whether the model's cache works. A model's own code often fails on it in a newer transformers."""
     model.uses_kv_cache = True
     ids = torch.zeros(2, 3, dtype=torch.int64, device=device())
     padding = torch.arange(2, device=device())[:, None]
@@ -109,7 +109,7 @@ def _try_the_cache(model: LanguageModel) -> None:
 
 @contextmanager
 def _ready_to_sample(model: LanguageModel, has_prompts: bool) -> Iterator[bool]:
-    """Puts the model in eval mode, and yields whether it stays gathered.
+    """Put the model in eval mode, and yield whether it stays gathered.
 
     A small model is gathered and fake-quantized once, since doing that for every token is slow.
     """

@@ -44,7 +44,7 @@ class TrainOptions(NamedTuple):
 def load_sharded(
     empty_model: Any, plan: Plan, read: Reader, options: LoadOptions, training: TrainOptions | None = None
 ) -> LanguageModel:
-    """Applies `plan` to a transformers model on the meta device, shards it, and fills the shards from `read`.
+    """Apply `plan` to a transformers model on the meta device, shard it, and fill the shards from `read`.
 
     Without `training`, the model is frozen.
     """
@@ -80,7 +80,7 @@ def load_sharded(
 
 
 def _choose_trained_parameters(model: Any, plan: Plan) -> None:
-    """Trains the adapter if there is one, and else all weights. Learned scales are trained in either case."""
+    """Train the adapter if there is one, and else all weights. Learned scales are trained in either case."""
     for name, parameter in model.named_parameters():
         is_adapter_or_scale = name.rpartition(".")[2] in TRAINING_ONLY
         is_trained = is_adapter_or_scale or (parameter.requires_grad and not plan.adapter)
@@ -90,7 +90,7 @@ def _choose_trained_parameters(model: Any, plan: Plan) -> None:
 
 
 def _wrap_in_fsdp(model: LanguageModel, options: LoadOptions, is_only_rank: bool) -> None:
-    """Makes each block an FSDP2 unit. The root is one more unit, with all that is outside the blocks."""
+    """Make each block an FSDP2 unit. The root is one more unit, with all that is outside the blocks."""
     mesh = device_mesh(options.shard_size)  # with a --shard_size below the number of ranks, this is 2-D (HSDP)
     precision = MixedPrecisionPolicy(
         param_dtype=model.model.config.dtype,
@@ -116,7 +116,7 @@ def _wrap_in_fsdp(model: LanguageModel, options: LoadOptions, is_only_rank: bool
 
 
 def _keep_from_fsdp(model: LanguageModel, mesh: Any, is_only_rank: bool) -> set[Any]:
-    """Returns the parameters that FSDP2 must ignore. Their Projection gathers and casts them itself.
+    """Return the parameters that FSDP2 must ignore. Their Projection gathers and casts them itself.
 
     On a single rank FSDP2 would copy each weight for nothing. And before torch 2.13 it cannot hold integers, which
     masks and packed codes are.

@@ -24,7 +24,7 @@ def coordinate_descent(
     zero_point: Tensor | None,
     changes_codes: bool,
 ) -> Tensor:
-    """Returns `solved`, which is GPTQ's answer for the weight `target`, with each weight at its best value.
+    """Return `solved`, which is GPTQ's answer for the weight `target`, with each weight at its best value.
 
     With `changes_codes`, one pass of coordinate descent comes first. Without, every code stays, and the weights only
     move between their rounding boundaries. `keep`, `scale` and `zero_point` have the weight's shape [..., N, K].
@@ -53,7 +53,7 @@ def coordinate_descent(
     errors = by_column(target).double() - quantized  # in float32, a product's last bit would depend on a rank's rows
 
     def best_moves(columns: slice) -> Tensor:
-        """Returns how far the best values of these columns are from their quantized values."""
+        """Return how far the best values of these columns are from their quantized values."""
         gradient = hessian[:, columns].double() @ errors + ridge * errors[:, columns]
         return gradient.float() / (diagonal[:, columns, None] + ridge)
 

@@ -143,7 +143,7 @@ class Spec:
         return self.per == "tensor" or self.grid.scale_type == "e4m3"
 
     def scale_shape(self, shape: Shape) -> Shape:
-        """Returns the shape of the scales of a weight [..., N, K]."""
+        """Return the shape of the scales of a weight [..., N, K]."""
         *experts, rows, columns = shape
         if self.per == "tensor":
             return (*experts, 1, 1)
@@ -166,14 +166,14 @@ class Spec:
 
 
 def to_codes(x: Tensor, scale: Tensor, zero_point: Tensor | None, grid: Format) -> Tensor:
-    """Quantizes float32 values. In a format that has an offset, `zero_point` holds that offset."""
+    """Quantize float32 values. In a format that has an offset, `zero_point` holds that offset."""
     if grid.has_offset and zero_point is not None:
         return round_to_grid((x + zero_point) / scale, grid)
     return round_to_grid(x / scale, grid, zero_point)
 
 
 def to_values(codes: Tensor, scale: Tensor, zero_point: Tensor | None, grid: Format) -> Tensor:
-    """Dequantizes codes."""
+    """Dequantize codes."""
     if grid.has_offset:
         assert zero_point is not None
         return codes * scale - zero_point
@@ -181,7 +181,7 @@ def to_values(codes: Tensor, scale: Tensor, zero_point: Tensor | None, grid: For
 
 
 def round_to_grid(x: Tensor, grid: Format, zero_point: Tensor | None = None) -> Tensor:
-    """Returns the nearest code to each float32 `x`. Ties go to even, and what lies beyond the grid is clipped."""
+    """Return the nearest code to each float32 `x`. Ties go to even, and what lies beyond the grid is clipped."""
     if zero_point is not None:
         return (x.round() + zero_point).clamp(grid.lowest, grid.highest) - zero_point
     if grid.levels:
@@ -194,7 +194,7 @@ def round_to_grid(x: Tensor, grid: Format, zero_point: Tensor | None = None) -> 
 
 
 def float_step(x: Tensor, grid: Format) -> Tensor:
-    """Returns a floating-point grid's quantization step around each `x`. The step doubles at every power of two."""
+    """Return a floating-point grid's quantization step around each `x`. The step doubles at every power of two."""
     assert grid.mantissa_bits is not None
     return power_of_two_below(x).clamp(min=grid.smallest_normal) * 2.0**-grid.mantissa_bits
 
@@ -203,7 +203,7 @@ def float_step(x: Tensor, grid: Format) -> Tensor:
 
 
 def round_scale(scale: Tensor, spec: Spec, dtype: torch.dtype, global_scale: Tensor | None = None) -> Tensor:
-    """Rounds a scale to the nearest positive value that can be served. The float32 result is exact in `dtype`."""
+    """Round a scale to the nearest positive value that can be served. The float32 result is exact in `dtype`."""
     if global_scale is not None:  # NVFP4: an FP8 number times the global scale
         return round_to_grid(scale / global_scale, E4M3).clamp(min=2.0**-9) * global_scale
     scale = scale.clamp(min=SMALLEST_SCALE)
@@ -216,7 +216,7 @@ def round_scale(scale: Tensor, spec: Spec, dtype: torch.dtype, global_scale: Ten
 
 
 def global_scale_for(absmax: Tensor, spec: Spec) -> Tensor:
-    """Returns NVFP4's per-tensor scale, which brings the scales of the groups into FP8's range.
+    """Return NVFP4's per-tensor scale, which brings the scales of the groups into FP8's range.
 
     We take a power of two. That loses nothing, since the scales under it are floats, and it is exact as a multiplier,
     as a divisor and in bfloat16.
@@ -226,7 +226,7 @@ def global_scale_for(absmax: Tensor, spec: Spec) -> Tensor:
 
 
 def static_scale(absmax: Tensor, spec: Spec, dtype: torch.dtype) -> Tensor:
-    """Returns the scale that is stored for static activations, from the largest magnitude that calibration saw."""
+    """Return the scale that is stored for static activations, from the largest magnitude that calibration saw."""
     absmax = absmax.float().where(absmax > 0, 1)  # no token came, or only zeros
     if spec.grid.scale_type == "e4m3":
         return global_scale_for(absmax, spec)
@@ -234,7 +234,7 @@ def static_scale(absmax: Tensor, spec: Spec, dtype: torch.dtype) -> Tensor:
 
 
 def dynamic_scale(absmax: Tensor, spec: Spec, global_scale: Tensor | None = None) -> Tensor:
-    """Returns the float32 scale of a token or group of activations from its largest magnitude, as vLLM computes it."""
+    """Return the float32 scale of a token or group of activations from its largest magnitude, as vLLM computes it."""
     scale = divide(absmax, spec.grid.highest)
     if global_scale is not None:
         return round_to_grid(scale / global_scale, E4M3) * global_scale
@@ -247,16 +247,16 @@ def dynamic_scale(absmax: Tensor, spec: Spec, global_scale: Tensor | None = None
 
 
 def power_of_two_below(x: Tensor) -> Tensor:
-    """Returns the largest power of two that is at most |x|, by clearing the float's sign and mantissa."""
+    """Return the largest power of two that is at most |x|, by clearing the float's sign and mantissa."""
     return (x.view(torch.int32) & 0x7F800000).view(torch.float32)
 
 
 def power_of_two_above(x: Tensor) -> Tensor:
-    """Returns the smallest power of two that is at least x, for x > 0."""
+    """Return the smallest power of two that is at least x, for x > 0."""
     below = power_of_two_below(x)
     return torch.where(below < x, below * 2, below)
 
 
 def divide(x: Tensor, divisor: float) -> Tensor:
-    """Divides by a Python number. In float32, CUDA would multiply by the reciprocal, which rounds differently."""
+    """Divide by a Python number. In float32, CUDA would multiply by the reciprocal, which rounds differently."""
     return (x.double() / divisor).float()

@@ -18,7 +18,7 @@ IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 8
 
 
 def nearest_level(x: Tensor, levels: tuple[int, ...]) -> Tensor:
-    """Rounds each `x` to the nearest of `levels`."""
+    """Round each `x` to the nearest of `levels`."""
     if torch.compiler.is_compiling():  # comparisons fuse into one kernel, where a search would not
         steps = [torch.where(x > (low + high) / 2, float(high - low), 0.0) for low, high in pairwise(levels)]
         return sum(steps, torch.full_like(x, levels[0]))
@@ -27,13 +27,13 @@ def nearest_level(x: Tensor, levels: tuple[int, ...]) -> Tensor:
 
 
 def level_index(x: Tensor, levels: tuple[int, ...]) -> Tensor:
-    """Returns the index of the level that is nearest to each `x`."""
+    """Return the index of the level that is nearest to each `x`."""
     _, midpoints = _level_table(levels, x.device)
     return torch.bucketize(x.contiguous(), midpoints)
 
 
 @cache
 def _level_table(levels: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tensor]:
-    """Returns the levels as a tensor, and the midpoints between them."""
+    """Return the levels as a tensor, and the midpoints between them."""
     table = torch.tensor(levels, dtype=torch.float32, device=device)
     return table, (table[1:] + table[:-1]) / 2

@@ -38,7 +38,7 @@ def solve(
     scale: Tensor | None = None,
     zero_point: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Returns the updated weight [..., N, K] and its mask. With `spec` this is GPTQ, and with `sparsity` SparseGPT.
+    """Return the updated weight [..., N, K] and its mask. With `spec` this is GPTQ, and with `sparsity` SparseGPT.
 
     `mask` has the zeros that the weight already has. `scale` and `zero_point` are expanded to the weight's shape.
     Each column is returned as it was just before it was rounded. It rounds to the codes that were chosen, and training
@@ -100,7 +100,7 @@ def solve(
 
 
 def factorize(hessian: Tensor, dampening: Tensor | float, sparsity: Sparsity | None) -> InverseHessian:
-    """Chooses the order of the columns, and returns the Cholesky factor of the inverse of a Hessian [..., K, K].
+    """Choose the order of the columns, and return the Cholesky factor of the inverse of a Hessian [..., K, K].
 
     `dampening` is added to the diagonal, as a share of the diagonal's mean. It is raised for as long as the
     factorization fails.
@@ -131,7 +131,7 @@ def factorize(hessian: Tensor, dampening: Tensor | float, sparsity: Sparsity | N
 
 
 def _column_order(diagonal: Tensor, sparsity: Sparsity | None) -> Tensor:
-    """Puts the columns with the largest inputs first ("act-order"), while many others can still make up for them."""
+    """Put the columns with the largest inputs first ("act-order"), while many others can still make up for them."""
     unsorted = torch.arange(diagonal.shape[-1], device=diagonal.device)
     if sparsity and not sparsity.group_size:
         # Every batch of columns loses the same share, so no batch may hold all the important ones.
@@ -143,13 +143,13 @@ def _column_order(diagonal: Tensor, sparsity: Sparsity | None) -> Tensor:
 
 
 def column_importance(inverse: InverseHessian) -> Tensor:
-    """Returns what each column's squared rounding error costs once later columns have made up for it: [E, K]."""
+    """Return what each column's squared rounding error costs once later columns have made up for it: [E, K]."""
     costs = inverse.cholesky.diagonal(dim1=-2, dim2=-1) ** -2
     return torch.empty_like(costs).scatter_(-1, inverse.order, costs)
 
 
 def robust_dampening(hessian: Tensor, dampening: Tensor | float) -> Tensor:
-    """Lowers `dampening` to what it would be if no entry of the diagonal were above 30 times the median: [E, 1, 1].
+    """Lower `dampening` to what it would be if no entry of the diagonal were above 30 times the median: [E, 1, 1].
 
     One input with massive activations can make up most of the mean, and would damp away all the others' correlations.
     """

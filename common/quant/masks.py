@@ -25,12 +25,12 @@ class Sparsity:
 
 
 def magnitude_scores(weight: Tensor) -> Tensor:
-    """Scores each weight by its absolute value."""
+    """Score each weight by its absolute value."""
     return weight.float().abs()
 
 
 def wanda_scores(weight: Tensor, activation_norms: Tensor) -> Tensor:
-    """Scores each weight [..., N, K] by its absolute value times the norm [..., K] of the input that it multiplies.
+    """Score each weight [..., N, K] by its absolute value times the norm [..., K] of the input that it multiplies.
 
     This is Wanda (Sun et al., 2023), which compares the scores within each row.
     """
@@ -38,7 +38,7 @@ def wanda_scores(weight: Tensor, activation_norms: Tensor) -> Tensor:
 
 
 def choose_mask(scores: Tensor, sparsity: Sparsity, per_row: bool = False) -> Tensor:
-    """Returns the mask that keeps the highest scores [..., N, K].
+    """Return the mask that keeps the highest scores [..., N, K].
 
     N:M sparsity compares the scores within each group of M. Unstructured sparsity compares them within each matrix, or
     with `per_row` within each row.
@@ -60,7 +60,7 @@ def choose_mask(scores: Tensor, sparsity: Sparsity, per_row: bool = False) -> Te
 
 
 def partial_mask(scores: Tensor, sparsity: Sparsity, fraction: float) -> Tensor:
-    """Returns a mask for gradual pruning, which has only reached `fraction` on its way to `sparsity`.
+    """Return a mask for gradual pruning, which has only reached `fraction` on its way to `sparsity`.
 
     It prunes the lowest scores among those that the final mask would prune, so an N:M pattern stays within reach.
     """

@@ -17,7 +17,7 @@ from .quantizers import expand_scales, weight_codes
 
 
 def to_fields(codes: Tensor, spec: Spec, zero_point: Tensor | None = None) -> Tensor:
-    """Returns each code's bit field, as uint8. `zero_point` has the shape of the codes, or broadcasts to it."""
+    """Return each code's bit field, as uint8. `zero_point` has the shape of the codes, or broadcasts to it."""
     grid = spec.grid
     if grid.levels:
         return level_index(codes, grid.levels).to(torch.uint8)
@@ -35,7 +35,7 @@ def to_fields(codes: Tensor, spec: Spec, zero_point: Tensor | None = None) -> Te
 
 
 def from_fields(fields: Tensor, spec: Spec, zero_point: Tensor | None = None) -> Tensor:
-    """Returns the float32 code that each bit field stands for."""
+    """Return the float32 code that each bit field stands for."""
     grid = spec.grid
     if grid.levels:
         return torch.tensor(grid.levels, dtype=torch.float32, device=fields.device)[fields.int()]
@@ -52,26 +52,26 @@ def from_fields(fields: Tensor, spec: Spec, zero_point: Tensor | None = None) ->
 
 
 def packed_width(columns: int, bits: int) -> int:
-    """Returns how many int32 words a row takes."""
+    """Return how many int32 words a row takes."""
     return (columns * bits + 31) // 32
 
 
 def pack(fields: Tensor, bits: int) -> Tensor:
-    """Packs uint8 fields [..., K] of 1 to 8 bits into int32 words [..., ceil(K * bits / 32)]."""
+    """Pack uint8 fields [..., K] of 1 to 8 bits into int32 words [..., ceil(K * bits / 32)]."""
     columns = fields.shape[-1]
     stream = _regroup(F.pad(fields, (0, -columns % 32)), bits, 8)
     return stream.view(torch.int32)[..., : packed_width(columns, bits)].contiguous()
 
 
 def unpack(words: Tensor, bits: int, columns: int) -> Tensor:
-    """Unpacks int32 words into uint8 fields [..., columns]."""
+    """Unpack int32 words into uint8 fields [..., columns]."""
     stream = words.contiguous().view(torch.uint8)
     stream = F.pad(stream, (0, -stream.shape[-1] % bits))
     return _regroup(stream, 8, bits)[..., :columns]
 
 
 def _regroup(pieces: Tensor, old_bits: int, new_bits: int) -> Tensor:
-    """Cuts a stream of bits, which is given in pieces of `old_bits`, into pieces of `new_bits`."""
+    """Cut a stream of bits, which is given in pieces of `old_bits`, into pieces of `new_bits`."""
     period = math.lcm(old_bits, new_bits)  # after this many bits, both ways of cutting meet again
     dtype = torch.uint8 if period == 8 else torch.int64
     parts = pieces.unflatten(-1, (-1, period // old_bits)).unbind(-1)
@@ -84,7 +84,7 @@ def _regroup(pieces: Tensor, old_bits: int, new_bits: int) -> Tensor:
 
 
 def stored_codes(weight: Tensor, spec: Spec, shape: Shape, scale: Tensor, zero_point: Tensor | None) -> Tensor:
-    """Returns the codes of a weight, whether it is stored as floats or packed. `shape` is its unpacked shape."""
+    """Return the codes of a weight, whether it is stored as floats or packed. `shape` is its unpacked shape."""
     if weight.is_floating_point():
         return weight_codes(weight, spec, scale, zero_point)
     if zero_point is not None:
@@ -98,7 +98,7 @@ def _unpack_codes(words: Tensor, spec: Spec, columns: int, zero_point: Tensor | 
 
 
 def bits_per_weight(spec: Spec, shape: Shape) -> float:
-    """Returns the bits per weight of a bfloat16 model's export, counting codes, scales and zero points."""
+    """Return the bits per weight of a bfloat16 model's export, counting codes, scales and zero points."""
     grid = spec.grid
     if grid.in_gguf and spec.group_size:
         subscale_bits = 0
@@ -113,7 +113,7 @@ def bits_per_weight(spec: Spec, shape: Shape) -> float:
 
 
 def stored_bytes(shape: Shape, spec: Spec | None, dtype: torch.dtype) -> int:
-    """Returns the size of a weight in an export of a model in `dtype`."""
+    """Return the size of a weight in an export of a model in `dtype`."""
     count = math.prod(shape)
     if not spec:
         return count * dtype.itemsize

@@ -75,11 +75,11 @@ class Plan:
         return self.adapter is not None and layer in self.adapter.layers
 
     def adapter_size(self, infos: dict[str, LayerInfo]) -> int:
-        """Counts the adapter's parameters."""
+        """Count the adapter's parameters."""
         shapes = [infos[layer].shape for layer in self.adapter.layers] if self.adapter else []
         per_rank = sum(math.prod(shape[:-2]) * (shape[-2] + shape[-1]) for shape in shapes)
         return per_rank * self.adapter.rank if self.adapter else 0
 
     def changes(self, layer: str) -> bool:
-        """Returns whether this layer is quantized, masked or adapted."""
+        """Return whether this layer is quantized, masked or adapted."""
         return layer in self.weights or layer in self.inputs or layer in self.masks or self.has_adapter(layer)

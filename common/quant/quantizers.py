@@ -25,13 +25,13 @@ from .formats import BLOCK, Format, Shape, Spec, dynamic_scale, round_scale, to_
 
 
 def fake_quantize_weight(weight: Tensor, spec: Spec, scale: Tensor, zero_point: Tensor | None = None) -> Tensor:
-    """Returns a weight [..., N, K] rounded to its grid, in its own dtype. The weight and the scale get gradients."""
-    groups, scale, zero_point = _as_groups(weight, spec, scale, zero_point)
+    """Return a weight [..., N, K] rounded to its grid, in its own dtype. The weight and the scale get gradients."""
+    groups, scale, zero_point = as_groups(weight, spec, scale, zero_point)
     return _FakeQuantize.apply(groups, scale, zero_point, spec.grid).view(weight.shape)
 
 
 def fake_quantize_activations(x: Tensor, spec: Spec, scale: Tensor | None = None) -> Tensor:
-    """Returns activations [..., K] rounded to their grid. `scale` is the static scale, or NVFP4's global scale."""
+    """Return activations [..., K] rounded to their grid. `scale` is the static scale, or NVFP4's global scale."""
     groups = x.reshape(-1, spec.group_size or x.shape[-1])  # [groups, group_size]
     if spec.per == "tensor" and scale is not None:
         scale = scale.float().expand(len(groups), 1).contiguous()  # [groups, 1]
@@ -40,7 +40,7 @@ def fake_quantize_activations(x: Tensor, spec: Spec, scale: Tensor | None = None
 
 
 def learned_scale(scale: Tensor, log_factor: Tensor | None, spec: Spec, global_scale: Tensor | None = None) -> Tensor:
-    """Returns `scale * exp(log_factor)`, rounded to a scale that can be served.
+    """Return `scale * exp(log_factor)`, rounded to a scale that can be served.
 
     Training learns `log_factor`, which starts at 0, and leaves the calibrated `scale` as it is. So one learning rate
     suits scales of every size, and FSDP2's cast of the parameter to bfloat16 loses next to nothing.
@@ -57,14 +57,14 @@ def learned_scale(scale: Tensor, log_factor: Tensor | None, spec: Spec, global_s
 
 
 def weight_codes(weight: Tensor, spec: Spec, scale: Tensor, zero_point: Tensor | None = None) -> Tensor:
-    """Quantizes a weight, and returns its codes as float32 numbers [..., N, K]."""
-    groups, scale, zero_point = _as_groups(weight, spec, scale, zero_point)
+    """Quantize a weight, and return its codes as float32 numbers [..., N, K]."""
+    groups, scale, zero_point = as_groups(weight, spec, scale, zero_point)
     return to_codes(groups.float(), scale, zero_point, spec.grid).view(weight.shape)
 
 
 def dequantize(codes: Tensor, spec: Spec, scale: Tensor, zero_point: Tensor | None = None) -> Tensor:
-    """Returns the float32 weight that codes stand for. The codes are constants, so a scale gets its true gradient."""
-    groups, scale, zero_point = _as_groups(codes, spec, scale, zero_point)
+    """Return the float32 weight that codes stand for. The codes are constants, so a scale gets its true gradient."""
+    groups, scale, zero_point = as_groups(codes, spec, scale, zero_point)
     return to_values(groups, scale, zero_point, spec.grid).view(codes.shape)
 
 
@@ -77,7 +77,7 @@ def _forward(x: Tensor, scale: Tensor, zero_point: Tensor | None, grid: Format) 
 
 
 def _backward(grad: Tensor, x: Tensor, scale: Tensor, zero_point: Tensor | None, grid: Format) -> tuple[Tensor, Tensor]:
-    """Returns the gradients of `x` and of `scale`, by the table at the top of this file."""
+    """Return the gradients of `x` and of `scale`, by the table at the top of this file."""
     x = x.float()
     codes = to_codes(x, scale, zero_point, grid)
     if grid.has_offset and zero_point is not None:
@@ -92,7 +92,7 @@ def _backward(grad: Tensor, x: Tensor, scale: Tensor, zero_point: Tensor | None,
 
 
 def _widest_step(grid: Format) -> float:
-    """Returns the distance between the two highest codes."""
+    """Return the distance between the two highest codes."""
     if grid.levels:
         return grid.levels[-1] - grid.levels[-2]
     if grid.mantissa_bits is None:
@@ -139,17 +139,17 @@ class _DynamicFakeQuantize(torch.autograd.Function):
 
 
 def _detached(*tensors: Tensor | None) -> list[Tensor | None]:
-    """Detaches tensors, so that one compiled kernel serves trained and frozen ones alike."""
+    """Detach tensors, so that one compiled kernel serves trained and frozen ones alike."""
     return [None if tensor is None else tensor.detach() for tensor in tensors]
 
 
 # From a weight's shape to [groups, group_size]
 
 
-def _as_groups(
+def as_groups(
     weight: Tensor, spec: Spec, scale: Tensor, zero_point: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Returns the weight as [groups, group_size], and its scales and zero points as [groups, 1]."""
+    """Return the weight as [groups, group_size], and its scales and zero points as [groups, 1]."""
     scale = _one_per_group(scale, spec, weight.shape)
     if zero_point is not None:
         zero_point = _one_per_group(zero_point, spec, weight.shape)
@@ -157,7 +157,7 @@ def _as_groups(
 
 
 def _one_per_group(scale: Tensor, spec: Spec, shape: Shape) -> Tensor:
-    """Returns a weight's scales as float32 [groups, 1]. A scale that covers several rows is repeated for each."""
+    """Return a weight's scales as float32 [groups, 1]. A scale that covers several rows is repeated for each."""
     *experts, rows, columns = shape
     if spec.per == "block":
         group_size = math.gcd(columns, BLOCK)
@@ -167,7 +167,7 @@ def _one_per_group(scale: Tensor, spec: Spec, shape: Shape) -> Tensor:
 
 
 def expand_scales(scale: Tensor, spec: Spec, shape: Shape) -> Tensor:
-    """Repeats a weight's scales (or zero points) so that there is one for each element: [..., N, K]."""
+    """Repeat a weight's scales (or zero points) so that there is one for each element: [..., N, K]."""
     scale = _one_per_group(scale, spec, shape)
     group_size = math.prod(shape) // len(scale)
     return scale.expand(-1, group_size).reshape(shape)

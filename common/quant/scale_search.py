@@ -35,7 +35,7 @@ class Scales(NamedTuple):
 
 
 def find_scales(weight: Tensor, spec: Spec, importance: Tensor | None, absmax: Tensor | None = None) -> Scales:
-    """Returns the scales of a weight [..., N, K]. With `importance` [..., K] it searches, and without it clips nothing.
+    """Return the scales of a weight [..., N, K]. With `importance` [..., K] it searches, and without it clips nothing.
 
     Where several layers share NVFP4's global scale, `absmax` is the largest magnitude among all of them.
     """
@@ -91,7 +91,7 @@ def find_scales(weight: Tensor, spec: Spec, importance: Tensor | None, absmax: T
 
 
 def find_signed_scales(weight: Tensor, spec: Spec, importance: Tensor | None) -> Scales:
-    """Does what `find_scales` does, but gives a negative scale to each group whose largest magnitude is positive.
+    """Do what `find_scales` does, but gives a negative scale to each group whose largest magnitude is positive.
 
     A symmetric integer grid has one more code below zero than above. The sign turns that code towards the largest.
     """
@@ -103,7 +103,7 @@ def find_signed_scales(weight: Tensor, spec: Spec, importance: Tensor | None) ->
 
 
 def _clip_ratios(spec: Spec) -> list[float]:
-    """Returns the multiples of the unclipped scale that the search tries."""
+    """Return the multiples of the unclipped scale that the search tries."""
     grid = spec.grid
     if grid.scale_type == "e8m0":
         return [1.0, grid.min_clip_ratio]
@@ -117,7 +117,7 @@ def _clip_ratios(spec: Spec) -> list[float]:
 
 
 def _per_scale(values: Tensor, spec: Spec, reduce: Callable) -> Tensor:
-    """Reduces `values` [..., N, K] over the elements that share a scale."""
+    """Reduce `values` [..., N, K] over the elements that share a scale."""
     rows, columns = values.shape[-2:]
     if spec.per == "block":
         padded = F.pad(values, (0, -columns % BLOCK, 0, -rows % BLOCK))
@@ -128,7 +128,7 @@ def _per_scale(values: Tensor, spec: Spec, reduce: Callable) -> Tensor:
 
 
 def _mean_error(weight: Tensor, spec: Spec, scale: Tensor, offset: Tensor, importance: Tensor) -> Tensor:
-    """Returns each group's mean rounding error, weighted by importance. Adding it to the offset removes that bias."""
+    """Return each group's mean rounding error, weighted by importance. Adding it to the offset removes that bias."""
     importance = importance[..., None, :]
     errors = fake_quantize_weight(weight, spec, scale, offset).sub_(weight).mul_(importance)
     return _per_scale(errors, spec, torch.sum) / _per_scale(importance, spec, torch.sum).clamp(min=1e-30)
@@ -137,7 +137,7 @@ def _mean_error(weight: Tensor, spec: Spec, scale: Tensor, offset: Tensor, impor
 def _rounding_for(
     typical: Tensor, spec: Spec, dtype: torch.dtype, global_scale: Tensor | None, min_subscale: int
 ) -> Callable[[Tensor], Tensor]:
-    """Returns a function that rounds scales or offsets of about the size of `typical` to what the format can store."""
+    """Return a function that rounds scales or offsets of about the size of `typical` to what the format can store."""
     if not spec.grid.max_subscale:
         return lambda values: round_scale(values, spec, dtype, global_scale)
     unit = _super_block_unit(typical, spec)
@@ -145,7 +145,7 @@ def _rounding_for(
 
 
 def _super_block_unit(values: Tensor, spec: Spec) -> Tensor:
-    """Returns, for each scale or offset of a K-quant, the unit with which its super-block just reaches its largest.
+    """Return, for each scale or offset of a K-quant, the unit with which its super-block just reaches its largest.
 
     A unit has so few digits that each multiple of it is exact in bfloat16, and it is itself exact in float16.
     """

@@ -43,53 +43,59 @@ def matches(pattern: str, name: str, origin: str = "The pattern") -> bool:
         raise UserError(f"{origin} {pattern!r} is not a valid regular expression: {error}.") from None
 
 
-def ignored_by(patterns: list[str], sites: dict[str, LayerInfo], others: list[str]) -> dict[str, str]:
+def ignored_by(patterns: list[str], layer_infos: dict[str, LayerInfo], others: list[str]) -> dict[str, str]:
     """Return the layers, and those of `others`, that --ignore names, each with the words that name it."""
     ignored: dict[str, str] = {}
-    names = [*sites, *others]
+    names = [*layer_infos, *others]
     for pattern in patterns:
         matched = [name for name in names if matches(pattern, name, "--ignore")]
         if not matched:
             hint = did_you_mean(pattern, {name.rpartition(".")[2] for name in names})
-            raise UserError(f"--ignore {pattern!r} matches no layer.{hint} Names look like {names[len(sites) // 2]}.")
+            raise UserError(
+                f"--ignore {pattern!r} matches no layer.{hint} Names look like {names[len(layer_infos) // 2]}."
+            )
         ignored |= dict.fromkeys(matched, f"--ignore {pattern}")
     return ignored
 
 
 def assign(
-    scheme: Scheme, sites: dict[str, LayerInfo], attention: list[str], ignored: dict[str, str], is_tied: bool = False
+    scheme: Scheme,
+    layer_infos: dict[str, LayerInfo],
+    attention: list[str],
+    ignored: dict[str, str],
+    is_tied: bool = False,
 ) -> Plan:
     """Return the plan that a scheme gives for a model's layers and attention modules.
 
     `ignored` is what `ignored_by` gives. `is_tied` says that the model's head is its embedding.
     """
-    choices = _apply_rules(scheme, sites, attention)
+    choices = _apply_rules(scheme, layer_infos, attention)
     plan = Plan(scheme.name)
     smaller_groups: dict[int, int | None] = {}  # for each width that needed one, the group size that it got
-    experts = {name: site for name, site in sites.items() if site.kind == "expert" and name not in ignored}
-    for name, site in sites.items():
+    experts = {name: info for name, info in layer_infos.items() if info.kind == "expert" and name not in ignored}
+    for name, info in layer_infos.items():
         choice = choices[f"{name}.weight_quantizer"]
         if name in ignored:
             plan.left_alone[name] = ignored[name]
             continue
-        if _is_too_narrow(site, choice):
+        if _is_too_narrow(info, choice):
             plan.left_alone[name] = "narrower than a group"
             continue
         weight = _chosen_spec(scheme, choices, f"{name}.weight_quantizer")
         if weight:
             may_shrink = bool(choice.format_rule and choice.format_rule.default_group and weight.is_integer)
-            spec = _fit_to_layer(weight, name, site, may_shrink)
+            spec = _fit_to_layer(weight, name, info, may_shrink)
             if may_shrink and name in experts:
                 # Engines read all of a block's experts with one scheme, so its group must fit each of their matrices.
                 for expert_name, expert_site in experts.items():
                     spec = _fit_to_layer(spec, expert_name, expert_site, may_shrink)
             plan.weights[name] = spec
             if spec != weight:
-                smaller_groups[site.shape[-1]] = spec.group_size
+                smaller_groups[info.shape[-1]] = spec.group_size
                 default_size = weight.group_size
         activations = _chosen_spec(scheme, choices, f"{name}.input_quantizer")
         if activations:
-            plan.inputs[name] = _fit_to_layer(activations, name, site, may_shrink=False)
+            plan.inputs[name] = _fit_to_layer(activations, name, info, may_shrink=False)
         if not weight and not activations:
             plan.left_alone[name] = choice.why_not
 
@@ -105,7 +111,7 @@ def assign(
             plan.kv[name] = keys
 
     if scheme.tied and is_tied:
-        plan = _tie_head_to_embedding(plan, sites)
+        plan = _tie_head_to_embedding(plan, layer_infos)
     if not plan.is_quantized:
         reasons = ", ".join(f"{count} x {why}" for why, count in Counter(plan.left_alone.values()).most_common(5))
         fix = "Change it or --ignore."
@@ -116,10 +122,10 @@ def assign(
     return plan
 
 
-def _tie_head_to_embedding(plan: Plan, sites: dict[str, LayerInfo]) -> Plan:
+def _tie_head_to_embedding(plan: Plan, layer_infos: dict[str, LayerInfo]) -> Plan:
     """Return the plan with no format of the head's own. The head is the embedding, whether quantized or not."""
-    embedding = next(name for name, site in sites.items() if site.kind == "embedding")
-    head = next(name for name, site in sites.items() if site.kind == "head")
+    embedding = next(name for name, info in layer_infos.items() if info.kind == "embedding")
+    head = next(name for name, info in layer_infos.items() if info.kind == "head")
     embedding_spec = plan.weights.get(embedding)
     head_spec = plan.weights.get(head)
     if head in plan.inputs or (head_spec and embedding_spec and head_spec != embedding_spec):
@@ -132,7 +138,7 @@ def _tie_head_to_embedding(plan: Plan, sites: dict[str, LayerInfo]) -> Plan:
     return replace(plan, weights=weights, left_alone=left_alone, tied=True)
 
 
-def _is_too_narrow(site: LayerInfo, choice: Choice) -> bool:
+def _is_too_narrow(info: LayerInfo, choice: Choice) -> bool:
     """Say whether a layer is narrower than any group that a named scheme could give it.
 
     Some models mix a handful of numbers with an nn.Linear. A scheme that is given by name does not mean those.
@@ -141,17 +147,17 @@ def _is_too_narrow(site: LayerInfo, choice: Choice) -> bool:
     if not (choice.enabled and rule and rule.built_in and rule.specs):
         return False
     spec = rule.specs.get("weight")
-    return isinstance(spec, Spec) and site.shape[-1] < min(spec.group_size or 0, SMALLER_GROUPS[-1])
+    return isinstance(spec, Spec) and info.shape[-1] < min(spec.group_size or 0, SMALLER_GROUPS[-1])
 
 
-def _apply_rules(scheme: Scheme, sites: dict[str, LayerInfo], attention: list[str]) -> dict[str, Choice]:
+def _apply_rules(scheme: Scheme, layer_infos: dict[str, LayerInfo], attention: list[str]) -> dict[str, Choice]:
     """Return what the rules say about each quantizer of the model, by its name. Later rules win."""
     choices = {f"{name}.{which}_bmm_quantizer": Choice("kv", "kv") for name in attention for which in "kv"}
-    for name, site in sites.items():
-        why_not = SPARED_ROLES.get(site.role, Choice.why_not)
-        choices[f"{name}.weight_quantizer"] = Choice("weight", site.role, why_not=why_not)
-        if site.role != "embedding":
-            choices[f"{name}.input_quantizer"] = Choice("input", site.role, why_not=why_not)
+    for name, info in layer_infos.items():
+        why_not = SPARED_ROLES.get(info.role, Choice.why_not)
+        choices[f"{name}.weight_quantizer"] = Choice("weight", info.role, why_not=why_not)
+        if info.role != "embedding":
+            choices[f"{name}.input_quantizer"] = Choice("input", info.role, why_not=why_not)
 
     for rule in scheme.rules:
         if rule.pattern in choices:  # a recipe gives thousands of exact names; looking them up keeps this linear
@@ -165,7 +171,7 @@ def _apply_rules(scheme: Scheme, sites: dict[str, LayerInfo], attention: list[st
             raise UserError(
                 f"--quant_cfg {scheme.name}: the rule {rule.pattern!r} matches nothing. It must match the whole of a "
                 f"name that ends in weight_quantizer, input_quantizer or [kv]_bmm_quantizer, such as "
-                f"{list(sites)[len(sites) // 2]}.weight_quantizer."
+                f"{list(layer_infos)[len(layer_infos) // 2]}.weight_quantizer."
             )
         # A wide pattern such as "*self_attn*" is about the projections. The head, the embedding, a router or the KV
         # cache is switched on only by a rule that matches no projection. A named scheme may also switch on the cache.
@@ -205,9 +211,9 @@ def _chosen_spec(scheme: Scheme, choices: dict[str, Choice], quantizer: str) -> 
     return spec
 
 
-def _fit_to_layer(spec: Spec, name: str, site: LayerInfo, may_shrink: bool) -> Spec:
+def _fit_to_layer(spec: Spec, name: str, info: LayerInfo, may_shrink: bool) -> Spec:
     """Return `spec` if it fits the layer's shape, and refuse it if not. With `may_shrink`, try smaller groups first."""
-    *experts, rows, width = site.shape
+    *experts, rows, width = info.shape
     leave_out = f"leave it out with --ignore {name.rpartition('.')[2]}"
     if spec.per == "block" and experts and name.endswith("gate_up_proj") and rows % (2 * BLOCK):
         problem = f"{name} is stored as two halves of {rows // 2} rows, and a block of {BLOCK} would straddle them."

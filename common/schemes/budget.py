@@ -30,7 +30,9 @@ class Option(NamedTuple):
     weights: dict[str, Spec | None]  # None leaves a layer unquantized
 
 
-def options_for(plan: Plan, sites: dict[str, LayerInfo], fixed: list[str], dtype: torch.dtype) -> list[list[Option]]:
+def options_for(
+    plan: Plan, layer_infos: dict[str, LayerInfo], fixed: list[str], dtype: torch.dtype
+) -> list[list[Option]]:
     """Return the options of each set of layers that must share a format, from small to large.
 
     Layers in `fixed` keep the plan's format. An option is dropped if a smaller one has no more error.
@@ -39,7 +41,9 @@ def options_for(plan: Plan, sites: dict[str, LayerInfo], fixed: list[str], dtype
     layer_sets = defaultdict(list)
     for name in plan.weights:
         if name not in fixed:
-            key = name if is_gguf else _shared_format_key(name, sites[name])  # llama.cpp has a type for each tensor
+            key = (
+                name if is_gguf else _shared_format_key(name, layer_infos[name])
+            )  # llama.cpp has a type for each tensor
             layer_sets[key].append(name)
 
     all_options = []
@@ -48,8 +52,8 @@ def options_for(plan: Plan, sites: dict[str, LayerInfo], fixed: list[str], dtype
         options = []
         for specs in zip(*candidates, strict=True):
             weights = dict(zip(names, specs, strict=True))
-            if all(_suits(spec, sites[name], name in plan.masks) for name, spec in weights.items()):
-                size = sum(stored_bytes(sites[name].shape, spec, dtype) for name, spec in weights.items())
+            if all(_suits(spec, layer_infos[name], name in plan.masks) for name, spec in weights.items()):
+                size = sum(stored_bytes(layer_infos[name].shape, spec, dtype) for name, spec in weights.items())
                 options.append(Option(size, weights))
         options.sort(key=lambda option: (option.size, _error(option)))
         worthwhile: list[Option] = []
@@ -60,19 +64,19 @@ def options_for(plan: Plan, sites: dict[str, LayerInfo], fixed: list[str], dtype
     return all_options
 
 
-def _shared_format_key(name: str, site: LayerInfo) -> Hashable:
+def _shared_format_key(name: str, info: LayerInfo) -> Hashable:
     """Return one key for the layers that engines read with one scheme: all experts, or the parts of a fused matrix."""
-    if site.kind == "expert":
+    if info.kind == "expert":
         return "experts"
     fused = FUSED.search(name)
     return (name[: fused.start()], fused.lastgroup) if fused else name
 
 
-def _suits(spec: Spec | None, site: LayerInfo, is_pruned: bool) -> bool:
+def _suits(spec: Spec | None, info: LayerInfo, is_pruned: bool) -> bool:
     """Say whether a format divides the layer's width, and can store a pruned layer's zeros."""
     if spec is None:
         return True
-    return site.shape[-1] % spec.width_multiple == 0 and (spec.grid.holds_zero or not is_pruned)
+    return info.shape[-1] % spec.width_multiple == 0 and (spec.grid.holds_zero or not is_pruned)
 
 
 def _candidate_formats(spec: Spec, is_gguf: bool) -> list[Spec | None]:

@@ -118,6 +118,11 @@ def _layer_warnings(name: str, layer: LayerSpecs) -> Iterator[str]:
         yield f"vLLM refuses FP8 blocks in fused layers whose rows are no multiple of {BLOCK}"
 
 
+def kinds_of_layers(names: list[str]) -> list[str]:
+    """Name model.layers.0.mlp.up_proj and its kin in the other blocks once, as mlp.up_proj."""
+    return list(dict.fromkeys(re.sub(r"^.*?\.\d+\.", "", name) for name in names))
+
+
 def name_some(names: list[str]) -> str:
     """Shorten a list of names for a message, as in "lm_head and 3 more"."""
     return names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")

@@ -28,41 +28,41 @@ _ROLES = {
 class MixFacts(NamedTuple):
     """Holds what llama-quantize looks at in a model when it chooses types."""
 
-    sites: dict[str, LayerInfo]
+    layer_infos: dict[str, LayerInfo]
     is_tied: bool
     blocks: int
     queries_per_key: int
 
 
-def with_llama_cpp_widths(sites: dict[str, LayerInfo], config: Any) -> dict[str, LayerInfo]:
+def with_llama_cpp_widths(layer_infos: dict[str, LayerInfo], config: Any) -> dict[str, LayerInfo]:
     """Return the layers, each with the width that a GGUF block has to divide.
 
     That is the whole width, except in Qwen3.5's linear attention. If it has more value heads than key heads, llama.cpp
     reorders the value heads, so no block may straddle two of them.
     """
     if getattr(config, "linear_num_value_heads", 0) == getattr(config, "linear_num_key_heads", 0):
-        return sites
+        return layer_infos
     reordered = {
-        name: site._replace(shape=(site.shape[0], config.linear_value_head_dim))
-        for name, site in sites.items()
+        name: info._replace(shape=(info.shape[0], config.linear_value_head_dim))
+        for name, info in layer_infos.items()
         if name.endswith("linear_attn.out_proj")
     }
-    return sites | reordered
+    return layer_infos | reordered
 
 
 def formats_of_mix(name: str, model: MixFacts) -> dict[str, Spec]:
     """Return each layer's format. A layer whose width 32 does not divide has none, as llama-quantize leaves it too."""
     mix = _ALIASES.get(name, name)
     usual = re.sub(r"_[SML]$", "", mix)
-    sites = {layer: site for layer, site in model.sites.items() if site.kind != "router"}
-    roles = {layer: _role_of(layer) for layer in sites}
-    value_layers = [layer for layer in sites if roles[layer] == "value"]
-    has_8_experts = any(site.kind == "expert" and site.shape[0] == 8 for site in sites.values())
+    layer_infos = {layer: info for layer, info in model.layer_infos.items() if info.kind != "router"}
+    roles = {layer: _role_of(layer) for layer in layer_infos}
+    value_layers = [layer for layer in layer_infos if roles[layer] == "value"]
+    has_8_experts = any(info.kind == "expert" and info.shape[0] == 8 for info in layer_infos.values())
     formats: dict[str, Spec] = {}
-    for layer, site in sites.items():
+    for layer, info in layer_infos.items():
         chosen: str | None = None
-        if site.kind == "head" or (site.kind == "embedding" and model.is_tied):
-            chosen = "Q8_0" if usual == "Q8_0" or site.shape[-1] % WEIGHT_FORMATS[usual].width_multiple else "Q6_K"
+        if info.kind == "head" or (info.kind == "embedding" and model.is_tied):
+            chosen = "Q8_0" if usual == "Q8_0" or info.shape[-1] % WEIGHT_FORMATS[usual].width_multiple else "Q6_K"
         elif has_8_experts and roles[layer] in ("value", "key"):
             chosen = "Q8_0"
         elif roles[layer] == "value":
@@ -77,7 +77,7 @@ def formats_of_mix(name: str, model: MixFacts) -> dict[str, Spec]:
             chosen = _for_down(mix, block, model.blocks)
         chosen = chosen or usual
         for spec in (WEIGHT_FORMATS[chosen], WEIGHT_FORMATS[_FALLBACKS.get(chosen, chosen)]):
-            if site.shape[-1] % spec.width_multiple == 0:
+            if info.shape[-1] % spec.width_multiple == 0:
                 formats[layer] = spec
                 break
     return formats

@@ -49,7 +49,6 @@ class StageRecipe:
     distill_modules: list[str] | None = None  # whose outputs are compared; empty for logits, None for no distillation
     distill_epochs: tuple[float, float] | None = None  # None is always
     notices: list[str] = field(default_factory=list)
-    text: str = ""  # the recipe up to this stage, to be saved with the model
 
     def distils_at(self, epoch: float) -> bool:
         return self.distill_epochs is None or self.distill_epochs[0] <= epoch < self.distill_epochs[1]
@@ -191,7 +190,7 @@ def distillation(fields: Fields, settings: StageRecipe) -> None:
         settings.distill_modules = modules
     else:
         fields.choice("transforms", "identity", "softmax", ["identity"], ["softmax"])
-        if fields.model and modules != [name for name, site in fields.model.sites.items() if site.role == "head"]:
+        if fields.model and modules != [name for name, info in fields.model.layer_infos.items() if info.role == "head"]:
             raise fields.refusal("targets", "kl_divergence is for lm_head; for others, say `comparison: square_head`.")
         settings.flags |= {
             "label_loss_weight": label_weight / (label_weight + teacher_weight),
@@ -260,11 +259,11 @@ def quantization(fields: Fields, settings: StageRecipe) -> None:
     ignore = fields.names("ignore", [])
     if cfgs:
         # As in compressed-tensors, a layer's own name beats a pattern, and a pattern beats a class.
-        sites, modules = fields.model or ({}, {})
+        layer_infos, modules = fields.model or ({}, {})
         targets = sorted(cfgs, key=lambda target: (target not in modules, not target.startswith("re:"), target))
         for name, target in fields.layers(targets, ignore).items():
             for kind, cfg in zip(("weight", "input"), cfgs[target], strict=True):
-                if cfg and not (kind == "input" and sites[name].role == "embedding"):
+                if cfg and not (kind == "input" and layer_infos[name].role == "embedding"):
                     rules.append({"quantizer_name": f"{name}.{kind}_quantizer", "cfg": cfg})
     else:
         fields.without_effect("this modifier has no scheme of its own", "targets", "ignore")

@@ -13,7 +13,7 @@ EVERYTHING = ("__ALL__", "__ALL_PRUNABLE__", "__ALL_QUANTIZABLE__")
 
 
 class ModelNames(NamedTuple):
-    sites: dict[str, LayerInfo]
+    layer_infos: dict[str, LayerInfo]
     modules: dict[str, tuple[str, ...]]  # the class names, along the MRO, of every module
 
 
@@ -103,7 +103,7 @@ class Fields:
         """
         if self.model is None:
             return {}
-        sites = self.model.sites
+        layer_infos = self.model.layer_infos
         ignored = set()
         for pattern in ignore:
             matched = _matching_layers(self.model, pattern, nested)
@@ -115,39 +115,39 @@ class Fields:
             matched = _matching_layers(self.model, target, nested)
             self._require_match(target, matched)
             taken = [layer for layer in matched if layer not in ignored]
-            if any(sites[layer].role == "projection" for layer in matched):
-                spared = " and ".join(sorted({sites[layer].role for layer in taken} - {"projection"}))
+            if any(layer_infos[layer].role == "projection" for layer in matched):
+                spared = " and ".join(sorted({layer_infos[layer].role for layer in taken} - {"projection"}))
                 if spared:
                     self.notices.append(f"{self.where}: {target!r} spares the {spared}, which must be named to count.")
-                taken = [layer for layer in taken if sites[layer].role == "projection"]
+                taken = [layer for layer in taken if layer_infos[layer].role == "projection"]
             for layer in taken:
                 selected.setdefault(layer, target)
         if not selected:
             raise self.refusal("ignore", f"It leaves nothing of the targets {targets}; narrow it.")
-        return {layer: selected[layer] for layer in sites if layer in selected}
+        return {layer: selected[layer] for layer in layer_infos if layer in selected}
 
     def _require_match(self, target: str, matched: list[str]) -> None:
         if self.model and not matched:
-            sites, modules = self.model
+            layer_infos, modules = self.model
             class_names = {classes[0] for classes in modules.values()}
             hint = did_you_mean(target, {*modules, *class_names})
             raise UserError(
                 f"{self.where}: the target {target!r} matches nothing in this model.{hint} Give a class name, a full "
-                f"name such as {list(sites)[len(sites) // 2]}, or a re: pattern for one."
+                f"name such as {list(layer_infos)[len(layer_infos) // 2]}, or a re: pattern for one."
             )
 
 
 def _matching_layers(model: ModelNames, target: str, nested: bool) -> list[str]:
-    sites, modules = model
+    layer_infos, modules = model
     if target in EVERYTHING:
-        return list(sites)
+        return list(layer_infos)
     if target == "Linear":  # which also stands for GPT-2's Conv1D
-        return [name for name, site in sites.items() if site.role != "embedding"]
+        return [name for name, info in layer_infos.items() if info.role != "embedding"]
     parents = tuple(f"{name}." for name, classes in modules.items() if nested and _is_target(target, [name], classes))
     return [
         name
-        for name, site in sites.items()
-        if name.startswith(parents) or _is_target(target, _recipe_names(name, site), modules.get(name, ()))
+        for name, info in layer_infos.items()
+        if name.startswith(parents) or _is_target(target, _recipe_names(name, info), modules.get(name, ()))
     ]
 
 
@@ -157,12 +157,12 @@ def _is_target(target: str, names: Iterable[str], classes: tuple[str, ...]) -> b
     return target in names or target in classes
 
 
-def _recipe_names(layer: str, site: LayerInfo) -> list[str]:
+def _recipe_names(layer: str, info: LayerInfo) -> list[str]:
     """Return the names by which a recipe may mean a layer.
 
     Recipes name a layer or its weight, and were written when experts had a gate_proj and an up_proj.
     """
     names = [layer]
-    if site.kind == "expert":
+    if info.kind == "expert":
         names += [layer.replace("gate_up_proj", half) for half in ("gate_proj", "up_proj")]
     return names + [f"{name}.weight" for name in names]

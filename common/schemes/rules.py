@@ -113,14 +113,18 @@ def scheme_from_preset(name: str, preset: Preset, exclusions: tuple[str, ...]) -
     return Scheme(name, tuple(rules), preset.algorithm, 1.0 if preset.algorithm == "smoothquant" else None)
 
 
-def with_embedding(scheme: Scheme, format_name: str, group_size: int | None, sites: dict[str, LayerInfo]) -> Scheme:
+def with_embedding(
+    scheme: Scheme, format_name: str, group_size: int | None, layer_infos: dict[str, LayerInfo]
+) -> Scheme:
     """Apply --embedding_format, which replaces whatever the scheme says of the embedding and the head."""
     spec = WEIGHT_FORMATS.get(format_name.upper())
     if not spec:
         raise UserError(f"--embedding_format {format_name} is no format. Use one of {', '.join(WEIGHT_FORMATS)}.")
     if group_size and spec.is_integer:
         spec = _in_groups_of(spec, group_size)
-    quantizers = [f"{name}.weight_quantizer" for name, site in sites.items() if site.kind in ("embedding", "head")]
+    quantizers = [
+        f"{name}.weight_quantizer" for name, info in layer_infos.items() if info.kind in ("embedding", "head")
+    ]
     rules = tuple(Rule(name, specs={"weight": spec}, default_group=not group_size) for name in quantizers)
     return replace(scheme, rules=scheme.rules + rules, tied=True)
 

@@ -1,1 +1,1 @@
-"""From flags to a Run, and from a Run to calls of the other folders. Only this one knows either."""
+"""Joins the other folders: it opens a Run, and hands each of them its own few settings."""

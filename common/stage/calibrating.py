@@ -1,40 +1,42 @@
 """Calibrate a run's model into `start/`, and read it from there."""
 
+import gc
 import json
-from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial, reduce
-from pathlib import Path
 
 import numpy as np
 import torch
+import yaml
 from torch import Tensor
 
 from ..calibration.forward_check import check_block_by_block_forward
 from ..calibration.options import Calibration
+from ..calibration.sensitivity import layer_sensitivities
 from ..calibration.sequential import BlockReport, calibrate_blocks, updated_plan
-from ..data.batches import attention_sink_samples, batch_by_length, calibration_samples
+from ..data.batches import attention_sink_samples, batch_by_length, calibration_samples, one_document_batches
+from ..data.own_text import OwnText
 from ..data.rows import added_prefix
 from ..model.experts import is_routed_expert
+from ..model.sharding import LoadOptions, TrainOptions, load_sharded
+from ..planning.layers import Lora, Quantization, make_plan
+from ..planning.pruning import Pruning, layers_to_prune
+from ..planning.target_size import budget_for
 from ..quant.plan import Plan, Reader
+from ..schemes.engines import kinds_of_layers
 from ..storage.hub import empty_model
 from ..storage.stage_files import LAYERS, as_planned, with_fresh_tensors
 from ..storage.tensor_files import TensorFiles, write_file
 from ..storage.weights import codes_as_published
 from ..system.compiling import agree_on_compiling
 from ..system.files import json_text, read_json
-from ..system.ranks import (
-    on_main,
-    rank,
-    say,
-    together,
-    waiting_at_most,
-    world_size,
-)
-from .report import describe_plan, kinds_of_layers
+from ..system.ranks import on_main, rank, say, together, waiting_at_most, world_size
+from ..training.learned_scales import pulled_towards_codes
 from .run import Run
 
 _TOKENS_TO_PROBE = 256
+_SAMPLES_FOR_SENSITIVITY = 64
 
 
 def calibrate(run: Run) -> None:
@@ -44,101 +46,143 @@ def calibrate(run: Run) -> None:
     with run.working(), waiting_at_most(run.flags.ddp_timeout):
         if on_main((run.start_folder / "plan.json").exists):
             return say(f"Calibration is already done, in {run.start_folder}.")
-        write_blocks(run, run.calibration)
+        _write_blocks(run, run.calibration)
         agree_on_compiling()
-        plan = on_main(lambda: reduce(updated_plan, _findings(run), run.plan))
+        reports = on_main(lambda: _block_reports(run))
+        plan = reduce(updated_plan, reports, run.plan)
         on_main(lambda: run.output.write_text("start/plan.json", json_text(asdict(plan))))
-        left = on_main(lambda: [name for findings in _findings(run) for name in findings.not_smoothed])
-    if left:
-        say(f"Not smoothed, since no earlier layer can take the factors: {kinds_of_layers(left)}.")
+    if not_smoothed := [name for report in reports for name in report.not_smoothed]:
+        say(f"Not smoothed, since no earlier layer can take the factors: {', '.join(kinds_of_layers(not_smoothed))}.")
     if plan.left_alone != run.plan.left_alone:
-        say(describe_plan(run, plan))
+        say(run.describe(plan))
 
 
-def write_blocks(run: Run, how: Calibration) -> None:
-    sites, plan = run.input.sites, replace(run.plan, packed=False, adapter=None)
-    read = with_fresh_tensors(run.input.read, run.input.plan, plan, sites, run.flags.seed)
-    on_main(lambda: check_block_by_block_forward(empty_model(run.config, run.input.access), plan, read))
-    blocks_done = on_main(lambda: len(list(run.start_folder.glob("block-*.safetensors")))) * how.is_sequential
-    finished = together(lambda: [as_planned(_calibrated(run), plan, sites)] if blocks_done else [])
+def _write_blocks(run: Run, calibration: Calibration) -> None:
+    source, layers = run.input, run.input.layer_infos
+    plan = replace(run.plan, packed=False, adapter=None)
+    read = with_fresh_tensors(source.read, source.plan, plan, layers, run.flags.seed)
+    on_main(lambda: check_block_by_block_forward(empty_model(run.config, source.access), plan, read))
+
+    finished: list[Reader] = []  # the blocks of an interrupted pass, which later blocks' inputs go through
+    if calibration.is_sequential and (
+        count := on_main(lambda: len(list(run.start_folder.glob("block-*.safetensors"))))
+    ):
+        finished = [together(lambda: as_planned(_calibrated(run), plan, layers))] * count
+    keeping_codes = run.layers_keeping_codes
+    published = (
+        codes_as_published(source.folder, source.packing, source.layout) if source.packing and keeping_codes else None
+    )
+
+    def restore_published_codes(tensors: dict[str, Tensor], report: BlockReport) -> None:
+        for layer in keeping_codes:
+            if published and f"{layer}.scale" in tensors:
+                for name, tensor in published(layer, plan.weights[layer]).items():
+                    tensors[name].detach().copy_(tensor)
+                    report.output_errors.pop(layer, None)
 
     def is_as_it_came(name: str, tensor: Tensor) -> bool:
-        is_plain = name.endswith(".weight") and not (run.plan.packed or run.input.plan.packed)
-        return is_plain and torch.equal(run.input.read(name), tensor.cpu())
+        is_plain = name.endswith(".weight") and not (run.plan.packed or source.plan.packed)
+        return is_plain and torch.equal(source.read(name), tensor.cpu())
 
-    def write(block: int | None, tensors: dict[str, Tensor], findings: BlockReport) -> None:
-        planned = as_planned(tensors.__getitem__, updated_plan(run.plan, findings), sites)
-        file = Path("start", "outside.safetensors" if block is None else f"block-{block:04}.safetensors")
-        # An adapter's checkpoints take all their frozen weights from here.
-        new = [name for name in tensors if run.plan.adapter or not is_as_it_came(name, tensors[name])]
+    def write(block: int | None, tensors: dict[str, Tensor], report: BlockReport) -> None:
+        planned = as_planned(tensors.__getitem__, updated_plan(run.plan, report), layers)
+        # An adapter's checkpoints take all their frozen weights from here. Otherwise only what changed is stored.
+        names = [name for name in tensors if run.plan.adapter or not is_as_it_came(name, tensors[name])]
         with run.output.drafting() as draft:
-            write_file(
-                draft / file, {name: planned(name) for name in new}, {"findings": json.dumps(findings._asdict())}
-            )
+            file = draft / "start" / ("outside.safetensors" if block is None else f"block-{block:04}.safetensors")
+            write_file(file, {name: planned(name) for name in names}, {"findings": json.dumps(report._asdict())})
 
-    model, batches = empty_model(run.config, run.input.access), _batches(run, how)[rank() :: world_size()]
-    restore_codes = _restoring_codes(run)
-    for block, tensors, findings in calibrate_blocks(model, plan, read, batches, how, finished * blocks_done):
-        together(partial(restore_codes, tensors, findings))
-        on_main(partial(write, block, tensors, findings))
-
-
-def _restoring_codes(run: Run) -> Callable[[dict[str, Tensor], BlockReport], None]:
-    """Puts published codes and scales back into a calibrated block, before later blocks see its outputs."""
-    layers, packing = run.layers_with_codes, run.input.packing
-    published = codes_as_published(run.input.folder, packing, run.input.layout) if packing and layers else None
-
-    def restore(tensors: dict[str, Tensor], findings: BlockReport) -> None:
-        for layer in (layer for layer in layers if f"{layer}.scale" in tensors):
-            assert published
-            for name, tensor in published(layer, run.plan.weights[layer]).items():
-                tensors[name].detach().copy_(tensor)
-                findings.output_errors.pop(layer, None)
-
-    return restore
+    model = empty_model(run.config, source.access)
+    batches = _batches(run, calibration)[rank() :: world_size()]
+    for block, tensors, report in calibrate_blocks(model, plan, read, batches, calibration, finished):
+        together(partial(restore_published_codes, tensors, report))  # before later blocks see this one's outputs
+        on_main(partial(write, block, tensors, report))
 
 
-def calibration_rows(run: Run, unseen: bool = False) -> list[np.ndarray]:
-    """`unseen` takes as many others, if there are: on its own rows a solved layer looks too good."""
-    size, documents = run.flags.calib_size, run.data.for_calibration
-    if unseen and len(run.data.calibration):
-        documents = run.data.train
-    rows = calibration_samples(documents, size * (1 + unseen), run.flags.seed)[-size:]
-    return rows + calibration_samples(run.data.own, run.flags.own_rows_beside(sum(map(len, rows))), run.flags.seed)
+def samples_to_calibrate(run: Run, unseen: bool = False) -> list[np.ndarray]:
+    """Return calibration's token ids. `unseen` takes as many others, if there are any."""
+    size, seed = run.flags.calib_size, run.flags.seed
+    documents = run.data.train if unseen and len(run.data.calibration) else run.data.for_calibration
+    samples = calibration_samples(documents, 2 * size if unseen else size, seed)[-size:]
+    own_count = run.flags.picked(OwnText).beside(sum(map(len, samples)))
+    return samples + calibration_samples(run.data.own, own_count, seed)
 
 
-def _batches(run: Run, how: Calibration) -> list[Tensor]:
-    if not how.reads_data(run.plan):
+def _batches(run: Run, calibration: Calibration) -> list[Tensor]:
+    if not calibration.reads_data(run.plan):
         return [torch.arange(16)[None]]  # only to see which layers are called, and which share an input
-    flags, rows = run.flags, calibration_rows(run)
-    if (count := len(run.data.for_calibration)) < flags.calib_size:
-        say(f"--calib_size {flags.calib_size} is lowered to {count}, the rows that there are.")
-    more = attention_sink_samples(rows, added_prefix(run.input.tokenizer), flags.seed) if how.solves_codes else []
-    # The first batch is run many times, to find out how a block is built. It must reach every expert.
-    has_experts = any(map(is_routed_expert, run.input.sites))
-    return batch_by_length(rows + more, None if has_experts else _TOKENS_TO_PROBE)
+    if (count := len(run.data.for_calibration)) < run.flags.calib_size:
+        say(f"--calib_size {run.flags.calib_size} is lowered to {count}, the rows that there are.")
+    samples = samples_to_calibrate(run)
+    if calibration.solves_codes:
+        samples += attention_sink_samples(samples, added_prefix(run.input.tokenizer), run.flags.seed)
+    # The first batch is run many times, to find out how a block is built. So it is small, unless it must reach experts.
+    has_experts = any(map(is_routed_expert, run.input.layer_infos))
+    return batch_by_length(samples, None if has_experts else _TOKENS_TO_PROBE)
 
 
-def _findings(run: Run) -> list[BlockReport]:
+def _block_reports(run: Run) -> list[BlockReport]:
     return [BlockReport(**json.loads(each["findings"])) for each in TensorFiles(run.start_folder).metadata]
 
 
 def _calibrated(run: Run) -> Reader:
-    """start/ does not repeat the weights that calibration left as they were."""
+    """Read from start/, and from the input whatever calibration left as it was."""
     files = TensorFiles(run.start_folder)
     return lambda name: files.read(name) if name in files.names else run.input.read(name)
 
 
 def starting_weights(run: Run, plan: Plan) -> Reader:
-    """The model before training: calibrated, with any new adapter, and packed if the plan says so."""
-    read: Reader = _calibrated(run) if run.calibration else run.input.read
-    has, sites = replace(plan, adapter=None) if run.calibration else run.input.plan, run.input.sites
-    return with_fresh_tensors(as_planned(read, plan, sites), has, plan, sites, run.flags.seed)
+    """Read the model before training: calibrated, with any new adapter, and packed if the plan says so."""
+    read = _calibrated(run) if run.calibration else run.input.read
+    stored_under = replace(plan, adapter=None) if run.calibration else run.input.plan
+    layers = run.input.layer_infos
+    return with_fresh_tensors(as_planned(read, plan, layers), stored_under, plan, layers, run.flags.seed)
 
 
 def calibrated_errors(run: Run) -> dict[str, float]:
-    """Each layer's output error, from this stage's calibration or an earlier one's."""
+    """Return each layer's output error, from this run's calibration or an earlier one's."""
     if run.calibration:
-        return {name: error for findings in _findings(run) for name, error in findings.output_errors.items()}
+        return {name: error for report in _block_reports(run) for name, error in report.output_errors.items()}
     layers = read_json(run.input.folder / LAYERS) if "codes_sha256" in run.input.record else {}
     return {name: layer["output_error"] for name, layer in layers.items() if layer.get("output_error") is not None}
+
+
+def with_sensitive_formats(run: Run) -> Run:
+    """Measure each layer's sensitivity, and choose the formats for --target_size again by that."""
+    lora, with_zeros = run.flags.picked(Lora), run.plan.masks_from_zeros
+    to_prune = layers_to_prune(run.input, run.flags.picked(Pruning))
+    budget = budget_for(run.input, run.flags.picked(Quantization), lora, to_prune + with_zeros)
+    say("To measure the layers' sensitivity for --target_size, the model is first calibrated quickly in low formats.")
+    with waiting_at_most(run.flags.ddp_timeout):
+        rules = budget.rules(_sensitivities(run, budget.low_plan()))
+    gc.collect()  # FSDP2's reference cycles would keep the two models
+
+    flags = run.flags.having(sized_rules=rules)
+    plan, _ = make_plan(run.input, flags.picked(Quantization), lora, to_prune, with_zeros)
+    run = replace(run, flags=flags, plan=plan, settings=run.settings | {"sized_rules": rules})
+    on_main(run.write_settings)
+    on_main(lambda: run.output.write_text("formats.yaml", yaml.safe_dump(rules, sort_keys=False)))
+    say(f"{run.describe(plan)}\nThat choice is in {run.folder / 'formats.yaml'}, which --quant_cfg takes.")
+    return run
+
+
+def _sensitivities(run: Run, plan: Plan) -> dict[str, float]:
+    """Calibrate the model by GPTQ under `plan`, in a folder of its own, and return each layer's share of the KL."""
+    flags = run.flags.having(calib_size=min(run.flags.calib_size, _SAMPLES_FOR_SENSITIVITY))
+    calibration = Calibration("gptq", dampening=flags.dampening)
+    probe = replace(
+        run, flags=flags.having(output_dir=str(run.folder / "sensitivity")), plan=plan, calibration=calibration
+    )
+    on_main(lambda: probe.output.remove("*"))
+    _write_blocks(probe, calibration)
+
+    read = pulled_towards_codes(starting_weights(probe, plan), plan)
+    options = flags.picked(LoadOptions)
+    training = TrainOptions(learn_scales=False, recompute_blocks=bool(flags.gradient_checkpointing), router_weight=0)
+    model = load_sharded(empty_model(probe.config, run.input.access), plan, read, options, training)
+    batches = one_document_batches(samples_to_calibrate(probe, unseen=True))  # on its own text a solver looks too good
+    shares = layer_sensitivities(model, run.input.load_frozen(options), run.input.read, batches)
+    on_main(lambda: probe.output.remove("*"))
+    with suppress(OSError):
+        probe.folder.rmdir()
+    return on_main(lambda: shares)

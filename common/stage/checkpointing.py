@@ -6,45 +6,34 @@ from pathlib import Path
 from typing import Any
 
 from ..model.language_model import LanguageModel
-from ..storage.checkpoint_files import (
-    MANIFEST,
-    STATE,
-    checksum,
-    list_checkpoints,
-    read_manifest,
-    read_state,
-    write_state,
-)
+from ..storage import checkpoint_files as files
 from ..storage.model_folder import identity_of_start
-from ..storage.tensor_files import TensorWriter
+from ..storage.stage_files import has_custom_codes
 from ..system.errors import UserError
-from ..system.files import FORMAT_VERSION, write_json
-from ..system.ranks import entered_on_main, gather, on_main, rank, say, together, world_size
-from ..system.shards import Optimizers
-from ..training.checkpoints import Progress, restore, state_to_save
+from ..system.ranks import on_main, say, together, warn
+from ..training.loop import Progress
+from ..training.optimizers import Optimizers, describe_optimizers, restore, state_to_save
 from ..training.pruning import MaskSchedule
 from .run import Run
 from .saving import save_adapter
 
 
 def save_checkpoint(run: Run, model: LanguageModel, optimizers: Optimizers, progress: Progress) -> None:
-    name, leave_out = f"checkpoint-{progress.step}", _stored_elsewhere(run, model)
-    manifest = {"format_version": FORMAT_VERSION, "record": run.record(), "plan": asdict(model.plan)}
-    manifest |= {"frozen": on_main(lambda: _frozen_base(run)), "progress": asdict(progress), "ranks": world_size()}
-    manifest |= {"optimizers": _describe(optimizers), "aliases": model.aliases}
+    manifest: dict[str, Any] = {"record": run.record(), "plan": asdict(model.plan), "progress": asdict(progress)}
+    manifest["frozen"] = on_main(lambda: _frozen_base(run))
+    manifest["optimizers"] = describe_optimizers(optimizers)
+    manifest["aliases"] = model.aliases
     manifest["trained"] = [name for name, tensor in model.tensors.items() if tensor.requires_grad]
-    with entered_on_main(run.output.drafting()) as draft:
-        folder = draft / name
-        together(lambda: write_state(folder, *state_to_save(model, optimizers, leave_out)))
+    manifest["has_custom_codes"] = has_custom_codes(model)
+    shards, unsharded = state_to_save(model, optimizers, leave_out=_stored_elsewhere(run, model))
+
+    with files.new_checkpoint(run.output, progress.step, manifest, shards, unsharded) as folder:
         save_adapter(run, model, folder)
-        on_main(lambda: _write_what_passes_through(run, folder))
-        files = on_main(lambda: sorted(path for path in (folder / STATE).rglob("*") if path.is_file()))
-        mine = together(lambda: {path: checksum(path) for path in files[rank() :: world_size()]})
-        checksums = {path.relative_to(folder).as_posix(): part[path] for part in gather(mine) for path in part}
-        on_main(lambda: write_json(folder / MANIFEST, manifest | {"checksums": checksums}))
-        on_main(lambda: run.output.remove(f"{name}/*"))
-    on_main(lambda: _remove_old(run, progress))
-    say(f"Saved {run.folder / name}.")
+        on_main(lambda: run.input.save_config_and_tokenizer(folder, run.config))
+        if run.calibration or not run.plan.adapter:  # or else the input is the frozen base, and has these
+            on_main(lambda: files.write_unchanged(folder, run.input.weights.each_unchanged()))
+    on_main(lambda: files.remove_old(run.output, progress.step, progress.best_step, run.flags.save_total_limit))
+    say(f"Saved {run.folder / folder.name}.")
 
 
 def _stored_elsewhere(run: Run, model: LanguageModel) -> set[str]:
@@ -65,38 +54,31 @@ def _frozen_base(run: Run) -> dict[str, Any] | None:
     return {"model": run.input.name, "revision": run.input.revision, "identity": run.input.identity}
 
 
-def _write_what_passes_through(run: Run, folder: Path) -> None:
-    run.input.save_config_and_tokenizer(folder, run.config)
-    if run.calibration or not run.plan.adapter:  # or else the input is the base, and has them
-        writer = TensorWriter(folder / STATE, 0)
-        writer.add_all(run.input.weights.each_unchanged())
-        writer.close()
-
-
-def _remove_old(run: Run, progress: Progress) -> None:
-    """Keep --save_total_limit of the run's own. The best counts towards that, and the newest always stays."""
-    manifests = {path / MANIFEST: step for step, path in list_checkpoints(run.folder).items() if step <= progress.step}
-    steps, limit = [manifests[path] for path in run.output.own(manifests)], run.flags.save_total_limit
-    spare = [step for step in steps if step not in (progress.step, progress.best_step)]
-    for step in spare[: max(len(steps) - limit, 0)] if limit else []:
-        run.output.remove(f"checkpoint-{step}/*")
-
-
 def read_progress(checkpoint: Path) -> Progress:
-    progress = Progress(**read_manifest(checkpoint)["progress"])
+    progress = Progress(**files.read_manifest(checkpoint)["progress"])
     for figures in progress.evaluations.values():
         figures |= {name: math.inf for name, value in figures.items() if value is None}  # JSON has only null for it
     return progress
 
 
 def resume_from(checkpoint: Path, model: LanguageModel, optimizers: Optimizers) -> None:
-    now, then = _describe(optimizers), read_manifest(checkpoint)["optimizers"]
+    now, then = describe_optimizers(optimizers), files.read_manifest(checkpoint)["optimizers"]
     if then not in (now, [each | {"groups": None} for each in now]):
         was, has = (" and ".join("{class} on groups of {groups}".format(**one) for one in each) for each in (then, now))
         fix = "Use those, or give the checkpoint to a new run as its model."
         raise UserError(f"{checkpoint} was trained by {was}, and this run has {has}. {fix}")
-    together(lambda: restore(read_state(checkpoint), model, optimizers))
+    together(lambda: restore(files.read_state(checkpoint), model, optimizers))
 
 
-def _describe(optimizers: Optimizers) -> list[dict[str, Any]]:
-    return [{"class": type(one).__name__, "groups": [len(g["params"]) for g in one.param_groups]} for one in optimizers]
+def load_best(run: Run, model: LanguageModel, progress: Progress) -> bool:
+    """Load the best checkpoint's weights, and return whether that could be done."""
+    best = run.folder / f"checkpoint-{progress.best_step}"
+    if run.checkpoint and not best.exists():  # the run began in another directory
+        best = run.checkpoint.with_name(best.name)
+    try:
+        files.check_whole_together(best)
+    except UserError as error:
+        warn(f"the best checkpoint cannot be used, so the run ends on the better of its start and its end. ({error})")
+        return False
+    together(lambda: restore(files.read_state(best), model))
+    return True

@@ -1,67 +1,79 @@
-"""Text that the original writes itself (Liu et al., LLM-QAT): in place of a --dataset, or to widen a narrow one.
-
-The run keeps a copy, since other hardware would sample other text.
-"""
+"""Give a run the text that its original writes. The run keeps a copy, since other hardware would sample other text."""
 
 import gc
-import hashlib
-import json
+from dataclasses import replace
 from functools import partial
-from typing import Any
 
-import numpy as np
-
-from ..data.batches import batches_for_rank
 from ..data.own_prompts import Prompts
-from ..model.language_model import LanguageModel
-from ..model.sampling import Sampling, sample_tokens
+from ..data.own_text import OwnText, write_own_text
+from ..data.selection import Documents
+from ..flags.defaults import calibration_tokens
+from ..flags.settings import Settings
+from ..model.sharding import LoadOptions
+from ..storage.identity import digest_of
 from ..system.files import cache_folder, write_text
-from ..system.ranks import gather, on_main, progress_bar, stop_if_requested
-from .models import load_frozen
+from ..system.ranks import on_main
+from .provenance import read_data
 from .run import Run
 
-_ROWS_AT_ONCE = 64
-_SPLITS = ("train", "eval", "calibration")
+
+def has_only_own_text(run: Run) -> bool:
+    flags = run.flags
+    reads_text = flags.do_eval or flags.target_size or (run.calibration and run.calibration.reads_data(run.plan))
+    return not flags.dataset and (flags.do_train or bool(reads_text and not flags.eval_dataset))
 
 
-def own_text_files(run: Run, rows: dict[str, int]) -> dict[str, str]:
-    """A JSON Lines file for each split that has rows, written unless the run or the cache has it."""
-    flags, original, length = run.flags, run.original, run.flags.own_length
-    identity = [on_main(lambda: original.identity), str(original.config.dtype), flags.seed, length]
-    identity.append(run.input.tokenizer.chat_template)
-    cache = cache_folder(flags.cache_dir) / "own-text" / hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:24]
-    kept = {split: run.folder / "own-text" / f"{split}.jsonl" for split in rows if rows[split]}
-    cached = {split: cache / f"{split}-{rows[split]}.jsonl" for split in kept}
+def with_own_text(run: Run) -> Run:
+    flags, own = run.flags, run.flags.picked(OwnText)
 
-    if missing := on_main(lambda: {s: rows[s] for s in kept if not (kept[s].exists() or cached[s].exists())}):
-        prompts = Prompts(run.input.tokenizer, length)
-        written = _write_rows(load_frozen(original, flags), prompts, missing, flags.seed)
+    def documents_in(file: str) -> Documents:
+        plain = Settings(dataset=[file], do_eval=False, model_max_length=own.length, cache_dir=flags.cache_dir)
+        return read_data(plain, run.input).train
+
+    if flags.own_text_share:
+        tokens = int(run.data.train.lengths.sum()) if run.teacher else calibration_tokens(flags, run.data)
+        files = _own_text_files(run, {"train": min(own.beside(tokens), own.own_text_size[0])})
+        return replace(run, data=replace(run.data, own=documents_in(files["train"])))
+    if not has_only_own_text(run):
+        return run
+
+    # A solver fits its own text much better than any other, so that has little left to teach. It gets its own split.
+    counts = {"train": own.to_train, "eval": own.to_evaluate}
+    will_solve = (
+        run.calibration and run.calibration.solves_codes and not on_main((run.start_folder / "plan.json").exists)
+    )
+    if will_solve and run.steps:
+        counts["calibration"] = min(flags.calib_size, own.to_train)
+    files = _own_text_files(run, counts)
+    to_evaluate = [files["eval"]] if "eval" in files else flags.eval_dataset
+    data = read_data(flags.having(dataset=[files["train"]], eval_dataset=to_evaluate), run.input)
+    if "calibration" in files:
+        data = replace(data, calibration=documents_in(files["calibration"]))
+    return replace(run, data=data)
+
+
+def _own_text_files(run: Run, counts: dict[str, int]) -> dict[str, str]:
+    """Return a JSON Lines file for each split that has documents. It is sampled unless the run or the cache has it."""
+    flags, tokenizer, length = run.flags, run.input.tokenizer, run.flags.picked(OwnText).length
+    key = [
+        on_main(lambda: run.original.identity),
+        run.original.config.dtype,
+        flags.seed,
+        length,
+        tokenizer.chat_template,
+    ]
+    cache = cache_folder(flags.cache_dir) / "own-text" / digest_of(key)[:24]
+    kept = {split: run.folder / "own-text" / f"{split}.jsonl" for split in counts if counts[split]}
+    cached = {split: cache / f"{split}-{counts[split]}.jsonl" for split in kept}
+
+    not_kept = on_main(lambda: [split for split in kept if not kept[split].exists()])
+    if missing := on_main(lambda: {split: counts[split] for split in not_kept if not cached[split].exists()}):
+        original = run.original.load_frozen(flags.picked(LoadOptions))
+        texts = write_own_text(original, Prompts(tokenizer, length), missing, flags.seed)
+        del original
         gc.collect()  # FSDP2's reference cycles would keep the model
         for split in missing:
-            on_main(partial(write_text, cached[split], written[split]))
-    for split in on_main(lambda: [each for each in kept if not kept[each].exists()]):
+            on_main(partial(write_text, cached[split], texts[split]))
+    for split in not_kept:
         on_main(partial(run.output.write_text, f"own-text/{split}.jsonl", on_main(cached[split].read_text)))
     return {split: str(path) for split, path in kept.items()}
-
-
-def _write_rows(model: LanguageModel, prompts: Prompts, rows: dict[str, int], seed: int) -> dict[str, str]:
-    """Each split as JSON lines. Batches are cut and seeded the same way for any number of ranks."""
-    jobs = [(split, start) for split in rows for start in range(0, rows[split], _ROWS_AT_ONCE)]
-    how = Sampling(prompts.length, prompts.length, vocabulary=len(prompts.tokenizer))
-    done: dict[Any, str] = {}
-    turns = batches_for_rank(jobs, 1)
-    with progress_bar("writing text", len(turns) * prompts.length) as progress:
-        for turn, mine in enumerate(turns, 1):
-            split, start = (mine or jobs)[0]
-            random = np.random.RandomState([seed % 2**32, _SPLITS.index(split), start])
-            tokens = random.choice(prompts.ordinary, min(_ROWS_AT_ONCE, rows[split] - start) if mine else 0).tolist()
-            beginnings = [prompts(row / rows[split], token) for row, token in enumerate(tokens, start)]
-            for answers in sample_tokens(model, beginnings, how, random.rand):  # noqa: B007
-                stop_if_requested()
-                progress.update()
-            progress.update(turn * prompts.length - progress.n)  # the prompts' tokens
-            if mine:
-                lines = map(prompts.row, beginnings, answers)
-                done[split, start] = "".join(json.dumps(line) + "\n" for line in lines)
-    done = {job: text for part in gather(done) for job, text in part.items()}
-    return {split: "".join(done[job] for job in jobs if job[0] == split) for split in rows}

@@ -7,14 +7,15 @@ from typing import Any
 
 from ..data.selection import Data, DataSettings, prepare_data
 from ..data.tokenizing import READER_VERSION
+from ..flags.groups import documented_fields
+from ..flags.settings import Settings
 from ..schemes.modelopt_files import with_its_imports
 from ..storage.hub import Access
 from ..storage.identity import digest_of, file_digests
 from ..storage.model_folder import ModelFolder, open_model
+from ..storage.run_folder import START_AGAIN
 from ..system.errors import NotFound, UserError
 from ..system.ranks import on_main, say, together, warn
-from .flags import Settings, documented_fields
-from .resuming import START_AGAIN
 from .run import Run
 
 _FLAGS = {"input": "--model_name_or_path", "original": "the chain's first model", "teacher": "--teacher_model"}

@@ -1,38 +1,37 @@
-"""Everything that is decided about a run before any weights load."""
+"""The Run: everything that is decided about a run before any weights load."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from ..calibration.options import Calibration
 from ..data.selection import Data
+from ..flags.settings import Settings
 from ..model.architecture import find_blocks
 from ..quant.plan import Plan
-from ..schemes.modifiers import StageRecipe
+from ..reports.model import describe_plan
 from ..storage.model_folder import ModelFolder
 from ..storage.output_folder import OutputFolder
 from ..system.device import deterministic
-from ..system.files import FORMAT_VERSION, holding
+from ..system.files import FORMAT_VERSION, holding, json_text
 from ..training.loop import Training
-from .flags import Settings
-from .layer_plan import config_under
 
 
 @dataclass(frozen=True)
 class Run:
     flags: Settings
-    recipe: StageRecipe  # what a recipe says beyond flags
+    recipe: Any  # what `recipe_stages` gave with these flags. It is kept for the script, and nothing here reads it
     input: ModelFolder
-    original: ModelFolder
+    original: ModelFolder  # the unquantized model that the chain of stages started from
     teacher: ModelFolder | None
     plan: Plan  # a loaded model's own plan also has what calibration found out
     data: Data
     calibration: Calibration | None
     training: Training
-    settings: dict[str, Any]  # run.json
+    settings: dict[str, Any]  # run.json, without the plan
     checkpoint: Path | None = None  # to resume from
     metrics: dict[str, Any] = field(default_factory=lambda: {"steps": 0})  # the one thing that the run adds to
 
@@ -44,20 +43,18 @@ class Run:
     def output(self) -> OutputFolder:
         return OutputFolder(self.folder, self.flags.cache_dir)
 
-    @contextmanager
-    def working(self) -> Iterator[None]:
-        """Hold the output directory, and apply --full_determinism for this work alone: the process may go on."""
-        with holding(self.folder), deterministic() if self.flags.full_determinism else nullcontext():
-            yield
-
     @property
     def start_folder(self) -> Path:
-        """The calibrated weights, from which training starts."""
+        """The folder of the calibrated weights, from which training starts."""
         return self.folder / "start"
 
     @property
     def steps(self) -> int:
         return self.training.steps
+
+    @property
+    def config(self) -> Any:
+        return self.input.config_under(self.plan)
 
     @cached_property
     def watched(self) -> list[str]:
@@ -65,25 +62,39 @@ class Run:
         if not (self.teacher and self.flags.block_loss_weight):
             return []
         stack, blocks = find_blocks(self.input.skeleton)
-        return self.recipe.distill_modules or [f"{stack}.{index}" for index in range(len(blocks))]
+        return self.flags.distill_modules or [f"{stack}.{index}" for index in range(len(blocks))]
 
     @property
-    def config(self) -> Any:
-        return config_under(self.plan, self.input)
-
-    @property
-    def layers_with_codes(self) -> list[str]:
-        """Those that keep the codes and scales that the input was published with."""
+    def layers_keeping_codes(self) -> list[str]:
+        """The layers that keep the codes and scales that the input was published with."""
         if not (self.calibration and self.calibration.moves_only_codes):
             return []
         return self.input.already_on_their_grid(self.plan)
 
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """Hold the output directory, and apply --full_determinism for this work alone: the process may go on."""
+        with holding(self.folder), deterministic() if self.flags.full_determinism else nullcontext():
+            yield
+
+    def describe(self, plan: Plan) -> str:
+        pruning = self.calibration if self.calibration and self.calibration.sparsity else self.training.masks
+        how = f"pruned by {self.flags.prune_algorithm} to {pruning.sparsity}"
+        pruned = {name: how for name in plan.masks if name in pruning.prune_layers}
+        return describe_plan(self.input, plan, self.calibration.algorithm if self.calibration else None, pruned)
+
+    def write_settings(self) -> None:
+        self.output.write_text("run.json", json_text(self.settings | {"plan": asdict(self.plan)}))
+
     def record(self) -> dict[str, Any]:
-        """nanoqat.json, but for the hash of the codes."""
-        moved = {"original_model": self.original.name, "revision": self.original.revision}
-        stages = [*self.input.record["stages"], {"script": self.settings["script"], "flags": self.settings}]
-        kept = {key: self.input.record[key] for key in (*moved, "dtype")} | (moved if self.flags.original_model else {})
-        identities = self.settings["identities"]
-        unopened = self.input.record["original_identity"] if self.input.record["stages"] else identities["input"]
-        kept["original_identity"] = identities.get("original", unopened)
-        return {"format_version": FORMAT_VERSION, **kept, "quant_cfg": self.plan.quant_cfg, "stages": stages}
+        """Return nanoqat.json, but for what only the saved weights tell."""
+        earlier, identities = self.input.record, self.settings["identities"]
+        record = {"format_version": FORMAT_VERSION, "dtype": earlier["dtype"], "quant_cfg": self.plan.quant_cfg}
+        if self.flags.original_model:
+            record |= {"original_model": self.original.name, "revision": self.original.revision}
+        else:
+            record |= {"original_model": earlier["original_model"], "revision": earlier["revision"]}
+        as_recorded = earlier["original_identity"] if earlier["stages"] else identities["input"]
+        record["original_identity"] = identities.get("original", as_recorded)
+        record["stages"] = [*earlier["stages"], {"script": self.settings["script"], "flags": self.settings}]
+        return record

@@ -1,4 +1,4 @@
-"""Hand a run to the training loop: its data, its log, its evaluation and its checkpoints."""
+"""Hand a run to the training loop, with its data, its log, its evaluation and its checkpoints."""
 
 from collections.abc import Iterator
 from contextlib import closing
@@ -13,38 +13,42 @@ from ..data.batches import batches_for_rank
 from ..model.architecture import find_blocks
 from ..model.language_model import LanguageModel
 from ..model.losses import distillation_loss, label_loss
+from ..reports.log import Log, read_log
+from ..reports.results import add_figures, describe_setback
 from ..system.compiling import compiled_blocks
 from ..system.device import device
 from ..system.errors import UserError
-from ..system.ranks import on_main, say, waiting_at_most, world_size
-from ..system.shards import Optimizers
-from ..training.checkpoints import Checkpoints, Progress
+from ..system.ranks import on_main, say, together, waiting_at_most, world_size
+from ..system.shards import fill
 from ..training.evaluation import Loss
-from ..training.loop import training_steps
-from ..training.steady_codes import typical_cell
-from ..training.step import Step, grouped_parameters
-from .checkpointing import read_progress, resume_from, save_checkpoint
-from .ending import choose_final_weights
-from .evidence import Evidence, record_figures
-from .log import Log
+from ..training.learning_rates import grouped_parameters, typical_quantization_step
+from ..training.loop import Checkpoints, Progress, training_steps
+from ..training.optimizers import Optimizers
+from ..training.pruning import update_masks
+from ..training.step import Step
+from .calibrating import starting_weights
+from .checkpointing import load_best, read_progress, resume_from, save_checkpoint
+from .deciding import training_sequences
+from .evaluating import Evaluation
 from .run import Run
-from .settings import training_rows
 
 _STEPS_THAT_REPAY_COMPILING = 200
 _WORK_THAT_REPAYS_COMPILING = 5e12  # on a CPU: parameters times one rank's tokens
 
 
 def parameter_groups(run: Run, model: LanguageModel) -> list[dict[str, Any]]:
-    """For any torch optimizer, each with its peak rate and decay. The first is the blocks' 2-D matrices alone."""
+    """Group the trained parameters for any torch optimizer. The first group is the blocks' 2-D matrices alone."""
     flags = run.flags
-    code_rate = flags.cells_a_step * typical_cell(model) if flags.cells_a_step and model.plan.weights else None
-    return grouped_parameters(model, flags.learning_rate, flags.scale_learning_rate, flags.weight_decay, code_rate)
+    quantized_rate = None
+    if flags.cells_a_step and model.plan.weights:
+        quantized_rate = flags.cells_a_step * typical_quantization_step(model)
+    return grouped_parameters(model, flags.learning_rate, flags.scale_learning_rate, flags.weight_decay, quantized_rate)
 
 
 def train(run: Run, model: LanguageModel, loss: Loss | None = None, teacher: LanguageModel | None = None) -> None:
-    """The loop of the stock scripts, for one that changes only the loss. With no loss, this only evaluates."""
-    flags, betas = run.flags, (run.flags.adam_beta1, run.flags.adam_beta2)
-    optimizer = torch.optim.AdamW(parameter_groups(run, model), betas=betas, eps=flags.adam_epsilon, fused=True)
+    """Run the loop of the stock scripts, for one that changes only the loss. With no loss, this only evaluates."""
+    betas = (run.flags.adam_beta1, run.flags.adam_beta2)
+    optimizer = torch.optim.AdamW(parameter_groups(run, model), betas=betas, eps=run.flags.adam_epsilon, fused=True)
     for step in steps(run, model, optimizer if loss else [], teacher, loss):
         for batch in step.batches:
             terms = cast(Loss, loss)(batch)
@@ -62,36 +66,28 @@ def steps(
     teacher: LanguageModel | None = None,
     loss: Loss | None = None,
 ) -> Iterator[Step]:
-    """The steps that are left. Between them it sets the rates, holds the masks, evaluates, logs and saves.
+    """Yield the steps that are left. Between them, set the rates, hold the masks, evaluate, log and save.
 
     The run is judged by `loss` on its evaluation data. By default that is the distillation loss, or else the labels'.
     """
-    flags, optimizers = run.flags, [optimizers] if isinstance(optimizers, Optimizer) else list(optimizers)
-    how, progress, resume = run.training, Progress(), None
+    flags, training = run.flags, run.training
+    optimizers = [optimizers] if isinstance(optimizers, Optimizer) else list(optimizers)
+    progress, resume = Progress(), None
     if not (optimizers and flags.do_train):
-        optimizers, how = [], replace(how, steps=0)
+        optimizers, training = [], replace(training, steps=0)
     elif run.checkpoint:
         progress, resume = read_progress(run.checkpoint), partial(resume_from, run.checkpoint, model, optimizers)
-        say(f"Resuming from {run.checkpoint}, at step {progress.step} of {how.steps}.")
+        say(f"Resuming from {run.checkpoint}, at step {progress.step} of {training.steps}.")
     checkpoints = Checkpoints(partial(save_checkpoint, run, model, optimizers, progress), resume)
-    order = training_rows(flags, run.data)
+    evaluation = Evaluation(run, model, teacher, _objective(run, model, teacher, loss) if training.steps else None)
+    blocks = _blocks_to_compile(run, model, teacher) if training.steps else []
+    sequences = training_sequences(flags, run.data)(progress.position)
+    data = ((position, batches_for_rank(each, flags.per_device_train_batch_size)) for position, each in sequences)
+    datasets = list(run.data.eval.by_source) if flags.dataset or flags.eval_dataset else []
 
-    def save_last() -> None:
-        if not on_main((run.folder / f"checkpoint-{progress.step}").exists):
-            checkpoints.save()
-
-    reasons = {each: _why_eager(run, each) for each in (model, teacher) if each}
-    blocks = [block for each, why in reasons.items() if not why for block in find_blocks(each.model)[1]]
-    if how.steps:
-        say(f"The blocks are not compiled: {reasons[model]}." if reasons[model] else "The blocks are compiled.")
-    evidence = Evidence(run, model, teacher, _objective(run, model, teacher, loss) if how.steps else None)
-    evaluation = evidence.measure if flags.do_eval else None
-    with run.working(), closing(Log(run, keep_until=progress.step or -1)) as log:
-        rows = (
-            (after, batches_for_rank(each, flags.per_device_train_batch_size))
-            for after, each in order(progress.position)
-        )
-        loop = training_steps(model, optimizers, rows, how, progress, log.write, evaluation, checkpoints)
+    with run.working(), closing(Log(run.output, flags.report_to, run.settings, progress.step or -1)) as log:
+        evaluate = evaluation.measure if flags.do_eval else None
+        loop = training_steps(model, optimizers, data, training, progress, log.write, evaluate, checkpoints)
         try:
             while True:
                 with waiting_at_most(flags.ddp_timeout):  # not around the script's own lines, which may take hours
@@ -105,37 +101,71 @@ def steps(
             raise UserError(f"{error} Earlier checkpoints are whole. {fix}") from None
         finally:  # also when the script leaves the loop early
             loop.close()
-            speed = progress.timed_tokens / progress.timed_seconds if progress.timed_seconds else 0.0
-            run.metrics.update(steps=progress.step, tokens_per_second=speed)
+            run.metrics.update(steps=progress.step, tokens_per_second=progress.tokens_per_second)
             for moment in ("original", "start") if progress.evaluations else []:
-                record_figures(run, moment, progress.evaluations[moment])
+                add_figures(run.metrics, moment, progress.evaluations[moment], datasets)
         if flags.do_eval:
-            record_figures(run, "final", progress.evaluations[choose_final_weights(run, model, progress, save_last)])
-            evidence.record_answers()
-
-
-def _why_eager(run: Run, model: LanguageModel) -> str | None:
-    """The shapes of lone experts change with every batch, and a hook inside a block is compiled anew for each."""
-    # A GPU's steps are so short that only their number counts. For a stream, the work is underestimated.
-    tokens = int(run.data.train.lengths.sum()) * run.steps / run.training.steps_per_epoch / world_size()
-    work = tokens * sum(tensor.numel() for tensor in model.tensors.values()) if device().type == "cpu" else 0
-    repays = run.steps >= _STEPS_THAT_REPAY_COMPILING or work >= _WORK_THAT_REPAYS_COMPILING
-    stack = find_blocks(model.model)[0]
-    reasons = {
-        "--torch_compile is false": not run.flags.torch_compile,
-        "their experts run one by one": any(".experts.0." in name for name in model.tensors),
-        "modules inside them are compared": any(name.rpartition(".")[0] != stack for name in run.watched),
-        "the run is short, and --torch_compile is not given": not (repays or "torch_compile" in run.flags.chosen),
-    }
-    return next(filter(reasons.get, reasons), None)
+            ending = _choose_final_weights(run, model, progress, checkpoints)
+            add_figures(run.metrics, "final", progress.evaluations[ending], datasets)
+            if answers := evaluation.answers():
+                run.metrics["answers"] = answers
 
 
 def _objective(run: Run, model: LanguageModel, teacher: LanguageModel | None, loss: Loss | None) -> Loss:
     """Return the loss by which the run is judged on its evaluation data."""
     if loss and run.flags.keep_columns and run.flags.do_eval and not run.data.eval[0].columns:
-        say("--keep_columns does not reach the evaluation data, so the run is not judged by the script's own loss.")
+        say("--keep_columns does not reach --eval_dataset, so the run is not judged by the script's own loss.")
     elif loss:
         return loss
     if teacher:
         return lambda batch: distillation_loss(model(batch), teacher(batch), batch, run.flags)
     return lambda batch: {"loss": label_loss(model(batch), batch)}
+
+
+def _choose_final_weights(run: Run, model: LanguageModel, progress: Progress, checkpoints: Checkpoints) -> str:
+    """Load the weights that the run ends on, and return the name of their evaluation: latest, best or start."""
+    if progress.best_step not in (None, 0, progress.step) and load_best(run, model, progress):
+        say(f"The best weights are those of step {progress.best_step}; the run ends on them.")
+        return "best"
+    if not progress.step or run.training.masks.prune_until:  # gradual pruning starts dense, and is meant to cost
+        return "latest"
+    began = progress.evaluations["start"][progress.criterion]
+    ended = progress.evaluations["latest"][progress.criterion]
+    if ended <= began and progress.best_step != 0:
+        return "latest"
+
+    setback = on_main(lambda: describe_setback(began, ended, read_log(run.folder), run.flags.learning_rate))
+    if run.flags.load_best_model_at_end is False:
+        run.metrics["setback"] = f"{setback}\nThe stage has the last weights, as --load_best_model_at_end is false."
+        return "latest"
+    run.metrics["setback"] = f"{setback}\nSo the run ends on its start, the model as it was before training."
+    if not run.training.keeps_best:
+        if not on_main((run.folder / f"checkpoint-{progress.step}").exists):
+            checkpoints.save()
+        run.metrics["setback"] += f" The last weights are in its checkpoint-{progress.step}."
+    together(lambda: fill(model.tensors, starting_weights(run, model.plan)))
+    update_masks(model, replace(run.training.masks, hold_layers=()), 0)
+    return "start"
+
+
+def _blocks_to_compile(run: Run, model: LanguageModel, teacher: LanguageModel | None) -> list[torch.nn.Module]:
+    reason = _why_eager(run, model)
+    say(f"The blocks are not compiled: {reason}." if reason else "The blocks are compiled.")
+    compiled = [each for each in (model, teacher) if each and not _why_eager(run, each)]
+    return [block for each in compiled for block in find_blocks(each.model)[1]]
+
+
+def _why_eager(run: Run, model: LanguageModel) -> str | None:
+    if not run.flags.torch_compile:
+        return "--torch_compile is false"
+    if any(".experts.0." in name for name in model.tensors):  # their shapes change with every batch
+        return "their experts run one by one"
+    stack = find_blocks(model.model)[0]
+    if any(name.rpartition(".")[0] != stack for name in run.watched):  # each such hook would be compiled anew
+        return "modules inside them are compared"
+    # A GPU's steps are so short that only their number counts. For a stream, the work is underestimated.
+    tokens = int(run.data.train.lengths.sum()) * run.steps / run.training.steps_per_epoch / world_size()
+    work = tokens * sum(tensor.numel() for tensor in model.tensors.values()) if device().type == "cpu" else 0
+    if run.steps >= _STEPS_THAT_REPAY_COMPILING or work >= _WORK_THAT_REPAYS_COMPILING:
+        return None
+    return None if "torch_compile" in run.flags.chosen else "the run is short, and --torch_compile is not given"

@@ -4,6 +4,8 @@ import json
 import re
 import zlib
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,9 +14,11 @@ import torch
 from torch import Tensor
 
 from ..system.errors import UserError
-from ..system.ranks import rank, together, world_size
+from ..system.files import FORMAT_VERSION, write_json
+from ..system.ranks import entered_on_main, gather, on_main, rank, together, world_size
 from ..system.shards import Piece, SavedState
 from . import migration
+from .output_folder import OutputFolder
 from .tensor_files import TensorFiles, TensorWriter
 
 MANIFEST = "checkpoint.json"
@@ -52,7 +56,40 @@ def check_whole_together(checkpoint: Path) -> None:
     together(lambda: check_whole(checkpoint, rank(), world_size()))
 
 
-def write_state(checkpoint: Path, shards: dict[str, Tensor], unsharded: dict[str, Any]) -> None:
+@contextmanager
+def new_checkpoint(
+    output: OutputFolder, step: int, manifest: dict[str, Any], shards: dict[str, Tensor], unsharded: dict[str, Any]
+) -> Iterator[Path]:
+    """Write every rank's state into a draft, and give its folder to add to. It moves into place once it is whole."""
+    with entered_on_main(output.drafting()) as draft:
+        folder = draft / f"checkpoint-{step}"
+        together(lambda: _write_state(folder, shards, unsharded))
+        yield folder
+        files = on_main(lambda: sorted(path for path in (folder / STATE).rglob("*") if path.is_file()))
+        mine = together(lambda: {path: checksum(path) for path in files[rank() :: world_size()]})
+        checksums = {path.relative_to(folder).as_posix(): part[path] for part in gather(mine) for path in part}
+        added = {"format_version": FORMAT_VERSION, "ranks": world_size(), "checksums": checksums}
+        on_main(lambda: write_json(folder / MANIFEST, manifest | added))
+        on_main(lambda: output.remove(f"{folder.name}/*"))
+
+
+def write_unchanged(checkpoint: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
+    """Write the tensors that the run does not load, such as a vision tower."""
+    writer = TensorWriter(checkpoint / STATE, 0)
+    writer.add_all(tensors)
+    writer.close()
+
+
+def remove_old(output: OutputFolder, newest: int, best: int | None, limit: int) -> None:
+    """Keep `limit` of the run's own checkpoints, or all if that is 0. The newest and the best always stay."""
+    manifests = {path / MANIFEST: step for step, path in list_checkpoints(output.path).items() if step <= newest}
+    steps = [manifests[path] for path in output.own(manifests)]
+    spare = [step for step in steps if step not in (newest, best)]
+    for step in spare[: max(len(steps) - limit, 0)] if limit else []:
+        output.remove(f"checkpoint-{step}/*")
+
+
+def _write_state(checkpoint: Path, shards: dict[str, Tensor], unsharded: dict[str, Any]) -> None:
     """Write this rank's shards, and whatever else its optimizers keep."""
     folder, tensors = checkpoint / STATE / f"rank-{rank()}", dict(shards)
     folder.mkdir(parents=True)

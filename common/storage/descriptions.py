@@ -68,7 +68,10 @@ def other_files(paths: Iterable[str], copied: Iterable[str]) -> list[str]:
 
 
 def copy_descriptions(files: dict[str, Path], folder: Path, config: Any, class_name: str) -> None:
-    """config.json changes only where `config` has another dtype or tie, or the weights another class or packing."""
+    """Copy the config, the tokenizer and the like.
+
+    config.json changes only where `config` has another dtype or tie, or the weights another class or packing.
+    """
     for name, path in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, folder / name)

@@ -34,7 +34,7 @@ class Access:
 
 
 def locate(name: str, flag: str, access: Access, revision: str | None = None) -> Path:
-    """The model's folder. From the hub, only the small files are fetched yet."""
+    """Return the model's folder. From the hub, only the small files are fetched yet."""
     path = Path(name).expanduser()
     if path.is_dir():
         return path.resolve()
@@ -46,7 +46,10 @@ def locate(name: str, flag: str, access: Access, revision: str | None = None) ->
 
 
 def fetch_weights(name: str, folder: Path, access: Access) -> None:
-    """`folder` has the small files. An index may name files of any name, such as a prediction block's own."""
+    """Download the weights into `folder`, which has the small files.
+
+    An index may name files of any name, such as a prediction block's own.
+    """
     revision = folder.name
     if (folder / "adapter_model").is_dir():
         _download(name, "The model", access, revision, ["adapter_model/*"], enough="adapter_model/*.safetensors")
@@ -60,14 +63,17 @@ def fetch_weights(name: str, folder: Path, access: Access) -> None:
 
 
 def files_on_the_hub(name: str, revision: str) -> list[str]:
-    """Also those that were not fetched; none where the hub cannot be reached."""
+    """List a repository's files, also those that were not fetched, or none if the hub cannot be reached."""
     with suppress(Exception):
         return huggingface_hub.list_repo_files(name, revision=revision)
     return []
 
 
 def _download(name: str, flag: str, access: Access, revision: str | None, patterns: list[str], enough: str) -> Path:
-    """Without the hub, a cached copy will do if it has `enough`: transformers caches only the files it needs."""
+    """Download the files that match `patterns`.
+
+    Without the hub, a cached copy will do if it has `enough`: transformers caches only the files that it needs.
+    """
     snapshot = partial(huggingface_hub.snapshot_download, name, revision=revision, cache_dir=access.cache_dir)
     try:
         return Path(snapshot(allow_patterns=patterns, ignore_patterns=_NOT_NEEDED))
@@ -115,7 +121,7 @@ def read_tokenizer(folder: Path, access: Access) -> Any:
 
 
 def empty_model(config: Any, access: Access) -> Any:
-    """The class that is trained: AutoModelForCausalLM's, or where it has none, the wrapper around the decoder."""
+    """Build the class that is trained: AutoModelForCausalLM's, or if there is none, the wrapper around the decoder."""
     is_custom = "AutoModelForCausalLM" in getattr(config, "auto_map", {})
     if config.model_type in _WRAPPERS.keys() - auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() and not is_custom:
         return _build(getattr(transformers, _WRAPPERS[config.model_type])._from_config, config, access)
@@ -123,7 +129,7 @@ def empty_model(config: Any, access: Access) -> Any:
 
 
 def empty_wrapper(config: Any, access: Access, trained_class: str) -> Any:
-    """The class that the model is published as, if that is another."""
+    """Build the class that the model is published as, or return None if that is the trained class."""
     wrapper = _WRAPPERS.get(config.model_type, trained_class)
     if trained_class in (wrapper, *(config.architectures or [])):
         return None
@@ -131,7 +137,10 @@ def empty_wrapper(config: Any, access: Access, trained_class: str) -> Any:
 
 
 def _build(from_config: Callable, config: Any, access: Access) -> Any:
-    """Parameters are on the meta device. Buffers are real, since files do not hold the rotary tables and their kin."""
+    """Build a model with its parameters on the meta device.
+
+    Buffers are real, since files do not hold the rotary tables and the like.
+    """
 
     def to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> Any:
         return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)

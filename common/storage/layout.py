@@ -42,16 +42,16 @@ class Layout:
 
     @cached_property
     def names(self) -> dict[str, str]:
-        """Of the tensors that predict text: from each name in the skeleton to that in the published class."""
+        """A map from each name in the skeleton to that in the published class, for the tensors that predict text."""
         return {name: self.published_name(name) for name in text_names(self.skeleton)}
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
-        """Those tensors, a tied one only under its first name."""
+        """The tensors that predict text, with a tied one only under its first name."""
         return {name: tensor for name, tensor in unique_tensors(self.skeleton)[0].items() if name in self.names}
 
     @cached_property
-    def sites(self) -> dict[str, LayerInfo]:
+    def layer_infos(self) -> dict[str, LayerInfo]:
         return describe_layers(self.skeleton)
 
     @property
@@ -71,7 +71,7 @@ class Layout:
         return f"{name}.".replace(inner, self._prefixes[inner], 1)[:-1] if inner else name
 
     def to_disk(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
-        """Under the names, and in the pieces, that `save_pretrained` would give it."""
+        """Return a tensor under the names, and in the pieces, that `save_pretrained` would give it."""
         return self.published_to_disk(self.published_name(name), tensor)
 
     def published_to_disk(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
@@ -86,9 +86,12 @@ class Layout:
         return [part for each in targets if len(each) > 1 for part in each]
 
     def untie_if_stored_apart(self, files: TensorFiles) -> bool:
-        """transformers loads a head that differs from the embedding, whatever the config says."""
+        """Untie the head if the files hold one that differs from the embedding, and return whether they do.
+
+        transformers loads such a head, whatever the config says.
+        """
         pieces, _ = self._pieces(files)
-        ends = [self.names[site.parameter] for site in self.sites.values() if site.kind in ("head", "embedding")]
+        ends = [self.names[info.parameter] for info in self.layer_infos.values() if info.kind in ("head", "embedding")]
         stored = [pieces[name][0][0] for name in ends if name in pieces]
         if not self.is_tied or len(stored) != 2 or torch.equal(*map(files.read, stored)):
             return False
@@ -99,7 +102,7 @@ class Layout:
         return True
 
     def _pieces(self, files: TensorFiles) -> tuple[Pieces, dict[str, Any]]:
-        """And the converter for each pattern."""
+        """Return the pieces on disk of each tensor in memory, and the converter for each pattern of names."""
         expected, conversions = self.published.state_dict(), get_model_conversion_mapping(self.published)
         renamings = [entry for entry in conversions if isinstance(entry, loading.WeightRenaming)]
         converters = [entry for entry in conversions if isinstance(entry, loading.WeightConverter)]
@@ -112,7 +115,7 @@ class Layout:
         return pieces, {pattern: converter for converter in converters for pattern in converter.source_patterns}
 
     def reader(self, files: TensorFiles, packed: Container[str] = ()) -> tuple[Reader, list[str]]:
-        """Reads any of `names`, having checked that all are there. And the files' other tensors."""
+        """Read any of `names`, having checked that all are there. And the files' other tensors."""
         model, (pieces, by_pattern) = self.published, self._pieces(files)
         expected = model.state_dict(keep_vars=True)
 

@@ -80,7 +80,8 @@ def read_manifest(file: Path) -> dict[str, Any]:
     # The script's own loss was never evaluated, so the run goes on with the figure that it has for its start.
     has_kl = flags.get("teacher_model") == "self" and flags.get("label_loss_weight", 0) < 1
     progress = old["progress"] | {"criterion": "kl" if has_kl else "loss"}
-    return old | {"record": _record(old["record"]), "frozen": frozen, "optimizers": optimizers, "progress": progress}
+    changed = {"record": _record(old["record"]), "frozen": frozen, "optimizers": optimizers, "progress": progress}
+    return old | changed | {"has_custom_codes": False}
 
 
 def read_export_record(file: Path, source: str, source_digest: str) -> dict[str, Any]:
@@ -162,12 +163,16 @@ def identity_as_recorded(recorded: dict[str, str], folder: Path, model: Any = No
     if _ROWS not in recorded:
         return None
     # The first form took a router below the experts' sibling for a projection, and found no bare experts.
-    parents = {name: model.skeleton.get_submodule(name.rpartition(".")[0]) for name in model.sites}
+    parents = {name: model.skeleton.get_submodule(name.rpartition(".")[0]) for name in model.layer_infos}
     nested = {
-        name for name, site in model.sites.items() if site.kind == "router" and not hasattr(parents[name], "experts")
+        name
+        for name, info in model.layer_infos.items()
+        if info.kind == "router" and not hasattr(parents[name], "experts")
     }
     names = [
-        name for name, site in model.sites.items() if name in nested or (name in model.projections and not site.is_bare)
+        name
+        for name, info in model.layer_infos.items()
+        if name in nested or (name in model.projections and not info.is_bare)
     ]
     samples = [model.read(f"{name}.weight")[:4] for name in (names[0], names[len(names) // 2], names[-1])]
     sampled = b"".join(sample.double().contiguous().numpy().tobytes() for sample in samples)

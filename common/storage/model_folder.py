@@ -1,5 +1,6 @@
 """A model on disk: a transformers model, a peft adapter, a finished stage or a checkpoint, all opened the same way."""
 
+import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..model.language_model import LanguageModel
+from ..model.sharding import LoadOptions, load_sharded
 from ..quant.plan import LayerInfo, Plan, Reader
 from ..system.errors import UserError
 from ..system.files import read_json
@@ -28,7 +31,7 @@ from .hub import Access
 from .identity import Identity, changes, identity_of
 from .layout import Layout
 from .packed_files import Packing, UnpackedFiles, read_packing
-from .stage_files import PLAN, as_planned, plan_from_json, settled
+from .stage_files import PLAN, as_planned, folded, plan_from_json
 from .tensor_files import INDEX, TensorFiles, weight_files
 from .weights import Weights, merged_with_adapter, weights_in
 
@@ -61,12 +64,12 @@ class ModelFolder:
         return self.layout.skeleton
 
     @property
-    def sites(self) -> dict[str, LayerInfo]:
-        return self.layout.sites
+    def layer_infos(self) -> dict[str, LayerInfo]:
+        return self.layout.layer_infos
 
     @cached_property
     def projections(self) -> dict[str, LayerInfo]:
-        return {name: site for name, site in self.sites.items() if site.role == "projection"}
+        return {name: info for name, info in self.layer_infos.items() if info.role == "projection"}
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -76,7 +79,7 @@ class ModelFolder:
 
     @cached_property
     def weights(self) -> Weights:
-        """The first use fetches them if they are on the hub, and checks the files."""
+        """The weights. The first use fetches them if they are on the hub, and checks the files."""
         if self.revision:
             if not any(self.folder.glob("*.safetensors")):
                 say(f"Fetching the weights of {self.name}.")
@@ -112,7 +115,7 @@ class ModelFolder:
         _ = self.weights
 
     def check_files_together(self) -> None:
-        """Each rank takes the checksums of its share of a checkpoint."""
+        """Check the files on all ranks. Each takes the checksums of its share of a checkpoint."""
         if (self.folder / MANIFEST).exists() and not self.is_known_whole:
             check_whole_together(self.folder)
             self.is_known_whole = True
@@ -128,7 +131,7 @@ class ModelFolder:
 
     @cached_property
     def stop_tokens(self) -> list[int]:
-        """The tokenizer's, and then those of the generation config and of the model's."""
+        """The tokens that end a reply: the tokenizer's, then the generation config's, and then the model config's."""
         named = [self.tokenizer.eos_token_id, self.described("generation_config.json").get("eos_token_id")]
         named += [getattr(config, "eos_token_id", None) for config in (self.config, self.config.get_text_config())]
         ids = [index for each in named for index in (each if isinstance(each, list) else [each])]
@@ -142,8 +145,24 @@ class ModelFolder:
         on_the_hub = hub.files_on_the_hub(self.name, self.revision) if self.revision else []
         return other_files(found + on_the_hub, self.descriptions)
 
+    def load_frozen(self, options: LoadOptions) -> LanguageModel:
+        """Load the model into shards, to teach or to be compared with. Every rank must call this."""
+        self.check_files_together()
+        return load_sharded(hub.empty_model(self.config, self.access), self.plan, self.read, options)
+
+    def untied_by(self, plan: Plan) -> str | None:
+        """Name the head or the embedding, if `plan` changes it and the two were one matrix."""
+        ends = [name for name, info in self.layer_infos.items() if info.kind in ("head", "embedding")]
+        return next(filter(plan.changes, ends), None) if self.layout.is_tied and not plan.tied else None
+
+    def config_under(self, plan: Plan) -> Any:
+        config = copy.deepcopy(self.config)
+        if self.untied_by(plan):
+            config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+        return config
+
     def already_on_their_grid(self, plan: Plan) -> list[str]:
-        """The layers to which `plan` gives a format that this model was published in."""
+        """Return the layers to which `plan` gives a format that this model was published in."""
         published = self.packing.specs if self.packing and not self.is_qlora_export else set()
         return [name for name, spec in plan.weights.items() if spec in published]
 
@@ -173,7 +192,10 @@ def identity_of_start(folder: Path, cache_dir: str | None) -> Identity:
 def open_model(
     name: str, access: Access, flag: str = "--model_name_or_path", revision: str | None = None
 ) -> ModelFolder:
-    """The config's dtype is set to the chain's: the one that a stage recorded, or else the one that --bf16 asks for."""
+    """Open a model, an adapter, a stage or a checkpoint, without reading its weights.
+
+    The config's dtype is set to the chain's: the one that a stage recorded, or else the one that --bf16 asks for.
+    """
     folder = hub.locate(name, flag, access, revision)
     name, revision = (str(folder), None) if Path(name).expanduser().is_dir() else (name, folder.name)
     dtype = "bfloat16" if access.bf16 else "float32"
@@ -187,6 +209,9 @@ def open_model(
     if (folder / MANIFEST).exists():
         manifest = read_manifest(folder)
         plan, record = plan_from_json(manifest["plan"]), manifest["record"]
+        if manifest["has_custom_codes"]:
+            problem = f"{flag} {name} was trained with a script's own rounding, and only that script knows its codes."
+            raise UserError(f"{problem} Let the run finish, and give its stage.")
         plan = plan if plan.packed else replace(plan, adapter=None)  # it is merged as it is read
     elif (folder / "nanoqat.json").exists():
         record = migration.read_record(folder / "nanoqat.json")
@@ -209,7 +234,10 @@ def _with_its_parts(config: Any) -> Iterator[Any]:
 
 
 def _holds_an_adapter(name: str, revision: str | None, folder: Path, access: Access) -> bool:
-    """Some tools leave the base model's config.json beside an adapter, and some an adapter beside merged weights."""
+    """Return whether the folder is an adapter, and not a whole model.
+
+    Some tools leave the base model's config.json beside an adapter, and some an adapter beside merged weights.
+    """
     has_adapter, has_config = ((folder / file).exists() for file in ("adapter_config.json", "config.json"))
     if not (has_adapter and has_config):
         return has_adapter
@@ -224,11 +252,13 @@ def _holds_an_adapter(name: str, revision: str | None, folder: Path, access: Acc
 
 
 def open_original(model: ModelFolder, moved_to: str | None) -> ModelFolder:
-    """The model that the chain started from."""
+    """Open the model that the chain started from."""
     name, revision, access = model.record["original_model"], model.record["revision"], model.access
     if moved_to:
         original = open_model(moved_to, access, "--original_model")
-        if original.sites.keys() != model.sites.keys() or any(s != model.sites[n] for n, s in original.sites.items()):
+        if original.layer_infos.keys() != model.layer_infos.keys() or any(
+            s != model.layer_infos[n] for n, s in original.layer_infos.items()
+        ):
             raise UserError(f"--original_model {moved_to} has other layers than {model.name}. Give its original.")
         return original
     if not model.record["stages"]:
@@ -236,6 +266,24 @@ def open_original(model: ModelFolder, moved_to: str | None) -> ModelFolder:
     if Path(name).is_absolute() and not Path(name).is_dir():
         raise UserError(f"The chain's first model is no longer at {name}. Say where it is with --original_model.")
     return open_model(name, access, "The chain's first model", revision)
+
+
+def open_teacher(
+    name: str, revision: str | None, student: ModelFolder, original: ModelFolder, by_blocks: bool
+) -> ModelFolder:
+    """Open --teacher_model, and check that it suits the student. `by_blocks` says that their blocks are compared."""
+    teacher = original if name == "self" else open_model(name, student.access, "--teacher_model", revision)
+    ours, theirs = student.tokenizer.get_vocab(), teacher.tokenizer.get_vocab()
+    if ours != theirs:
+        token, _ = min(set(ours.items()) ^ set(theirs.items()), key=lambda item: item[::-1])
+        raise UserError(
+            f"--teacher_model {teacher.name} has another tokenizer than {student.name} ({token!r} is id "
+            f"{theirs.get(token)} there and {ours.get(token)} here). Choose a teacher with the same tokenizer."
+        )
+    if by_blocks and student.projections != teacher.projections:
+        problem = f"--block_loss_weight compares blocks one by one, and those of {teacher.name} differ"
+        raise UserError(f"{problem} from the student's in number or width. Set it to 0, or use --teacher_model self.")
+    return original if teacher.name == original.name else teacher
 
 
 def _adapter_base(folder: Path, access: Access) -> ModelFolder:
@@ -264,18 +312,18 @@ def _checkpoint_weights(model: ModelFolder) -> Weights:
         if name not in aliases and name.removesuffix(".weight") in aliases:  # bare experts that the run left alone
             return read(name.removesuffix(".weight")).mT
         if frozen and aliases[name] not in saved:
-            return as_planned(frozen.read, plan, model.sites)(aliases[name])
+            return as_planned(frozen.read, plan, model.layer_infos)(aliases[name])
         tensor = state.read(f"model.{aliases[name]}")
         return tensor.to(dtype) if aliases[name] in trained else tensor
 
-    read_settled, beside = settled(read, aliases, plan, dtype), TensorFiles(model.folder / STATE)
+    read_folded, beside = folded(read, aliases, plan, dtype), TensorFiles(model.folder / STATE)
     if frozen and "model" in manifest["frozen"]:
-        return frozen._replace(read=read_settled)
+        return frozen._replace(read=read_folded)
     shapes, read_beside = migration.towers_among_the_trained(manifest, model.layout, read) or (
         beside.shapes,
         beside.read,
     )
-    return Weights(read_settled, shapes, read_beside)
+    return Weights(read_folded, shapes, read_beside)
 
 
 def _frozen_weights(checkpoint: ModelFolder, where: dict[str, Any]) -> Weights:

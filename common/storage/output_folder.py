@@ -127,7 +127,10 @@ class OutputFolder:
         self._save(record | dict(zip(hashed, digests, strict=True)))
 
     def _is_plainly_inside(self, path: Path) -> bool:
-        """A record may come with a download, so it must not reach outside, by a link or by its names."""
+        """Return whether a path stays inside the folder, by its names and its links.
+
+        A record may come with a download, so it must not reach outside.
+        """
         real = path.resolve()
         return path.is_relative_to(self.path) and real == self.path.resolve() / path.relative_to(self.path)
 

@@ -114,7 +114,10 @@ class UnpackedFiles(TensorFiles):
         return found.mT if "blocks" in parts else found
 
     def _spread(self, name: str, scale: Tensor, shape: Shape, groups: Tensor | None) -> Tensor:
-        """One for each weight. `groups` gives each column's group, where they are not runs of neighbours."""
+        """Repeat scales so that each weight has one.
+
+        `groups` gives each column's group, where a group's columns are not adjacent.
+        """
         scale = scale.reshape(*scale.shape, *[1] * (len(shape) - scale.ndim))
         if groups is not None and groups.min() >= 0 and scale.shape[-1] > 1:
             scale = scale[..., groups.long()]

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..model.language_model import LanguageModel
 from ..model.projection import TRAINING_ONLY, merged_weight
+from ..quant.custom_rounding import with_custom_codes
 from ..quant.formats import Spec
 from ..quant.packing import pack, stored_codes, to_fields
 from ..quant.plan import Adapter, LayerInfo, Plan, Reader
@@ -45,18 +46,19 @@ def weights_folder(plan: Plan) -> str:
 def write_stage_tensors(
     folder: Path, model: LanguageModel, layout: Layout, unchanged: Iterable[tuple[str, Tensor]]
 ) -> tuple[str, dict[str, dict[str, Any]]]:
-    """The first rank writes, and gathers one module at a time. It gets the codes' hash and each layer's figures."""
-    plan, sites, dtype = model.plan, layout.sites, layout.config.dtype
-    read, size = settled(model.read, model.aliases, plan, dtype), sum(t.numel() for t in model.tensors.values())
+    """Gather and write one module at a time. The first rank gets the hash of the codes, and each layer's figures."""
+    plan, layer_infos, dtype = model.plan, layout.layer_infos, layout.config.dtype
+    read = _final_tensors(model)
+    size = sum(tensor.numel() for tensor in model.tensors.values())
     # Each copy of the model, by its folder, and whether that one has the fake-quantized weights.
     copies = ({".": True} if plan.is_plain_model else {}) | {weights_folder(plan): False}
     writers = {name: TensorWriter(folder / name, size * dtype.itemsize) for name in (*copies, "quantization", "masks")}
     layers: dict[str, dict[str, Any]] = {}
 
     def write(module: str, tensors: dict[str, Tensor]) -> None:
-        site, values = sites.get(module), None
-        if site and f"{module}.weight" in tensors:
-            layers[module], values = _describe_layer(module, tensors, site, plan.weights.get(module))
+        info, values = layer_infos.get(module), None
+        if info and f"{module}.weight" in tensors:
+            layers[module], values = _describe_layer(module, tensors, info, plan.weights.get(module))
         for name, tensor in tensors.items():
             key = name.rpartition(".")[2]
             if key in SUBFOLDERS and (plan.changes(module) or module in plan.kv):
@@ -64,9 +66,9 @@ def write_stage_tensors(
                 continue
             for copy, is_rounded in copies.items():
                 stored_name, stored = name, tensor
-                if site and key == "weight":
+                if info and key == "weight":
                     stored = values.to(dtype) if is_rounded and values is not None else tensor
-                    stored_name, stored = site.parameter, stored.mT if site.transposed else stored
+                    stored_name, stored = info.parameter, stored.mT if info.transposed else stored
                 writers[copy].add_all(layout.to_disk(stored_name, stored).items())
 
     def finish() -> None:
@@ -88,15 +90,38 @@ def write_stage_tensors(
     return combined_digest({name: each.pop("digest") for name, each in layers.items() if each["format"]}), layers
 
 
+def _final_tensors(model: LanguageModel) -> Reader:
+    """Read what a stage stores of a model. A weight's nearest code is the trained one, under any rounding function."""
+    read = folded(model.read, model.aliases, model.plan, model.model.config.dtype)
+
+    def read_final(name: str) -> Tensor:
+        layer_name = name.removesuffix(".weight")
+        layer = model.layers.get(layer_name)
+        if not (layer and layer.spec and layer.rounding):
+            return read(name)
+        zero_point = None if layer.spec.symmetric else read(f"{layer_name}.zero_point")
+        return with_custom_codes(layer.rounding, read(name), layer.spec, read(f"{layer_name}.scale"), zero_point)
+
+    return read_final
+
+
+@torch.no_grad()
+def has_custom_codes(model: LanguageModel) -> bool:
+    """Return whether a script's own rounding gives any other code than the nearest. Every rank must ask."""
+    read, read_final = folded(model.read, model.aliases, model.plan, model.model.config.dtype), _final_tensors(model)
+    names = [f"{name}.weight" for name, layer in model.layers.items() if layer.spec and layer.rounding]
+    return any(not torch.equal(read(name), read_final(name)) for name in names)
+
+
 def _describe_layer(
-    layer: str, tensors: dict[str, Tensor], site: LayerInfo, spec: Spec | None
+    layer: str, tensors: dict[str, Tensor], info: LayerInfo, spec: Spec | None
 ) -> tuple[dict, Tensor | None]:
     """Return its entry in layers.json, with the hash of its codes under "digest", and its fake-quantized weight."""
     mask, weight, values = tensors.get(f"{layer}.mask"), tensors[f"{layer}.weight"], None
-    figures: dict[str, Any] = {"parameters": math.prod(site.shape), "format": spec and str(spec)}
+    figures: dict[str, Any] = {"parameters": math.prod(info.shape), "format": spec and str(spec)}
     figures["pruned"] = 0 if mask is None else int((mask == 0).sum())
     if spec:
-        codes, scale, zero_point = read_codes(tensors.__getitem__, layer, spec, site)
+        codes, scale, zero_point = read_codes(tensors.__getitem__, layer, spec, info)
         figures["digest"] = layer_digest(codes, scale, zero_point if spec.grid.has_offset else None)
         if weight.is_floating_point():
             values = dequantize(codes, spec, scale, zero_point)
@@ -104,8 +129,8 @@ def _describe_layer(
     return figures, values
 
 
-def settled(read: Reader, names: Container[str], plan: Plan, dtype: torch.dtype) -> Reader:
-    """From a model in training to what a stage stores: learned factors folded in, the adapter merged, the mask applied.
+def folded(read: Reader, names: Container[str], plan: Plan, dtype: torch.dtype) -> Reader:
+    """Read a model in training as a stage stores it: learned factors folded in, the adapter merged, the mask applied.
 
     Masters are cast first, as FSDP2 casts them for the forward pass, so these are the values that training used.
     """
@@ -116,7 +141,7 @@ def settled(read: Reader, names: Container[str], plan: Plan, dtype: torch.dtype)
         tensor = read(name)
         return tensor.to(dtype) if tensor.is_floating_point() else tensor
 
-    def read_settled(name: str) -> Tensor:
+    def read_folded(name: str) -> Tensor:
         layer, _, key = name.rpartition(".")
         tensor = read(name)
         if not plan.changes(layer):
@@ -131,17 +156,17 @@ def settled(read: Reader, names: Container[str], plan: Plan, dtype: torch.dtype)
             return learned_scale(tensor, optional(f"{layer}.log_input_scale"), plan.inputs[layer]).to(dtype)
         return tensor
 
-    return read_settled
+    return read_folded
 
 
-def read_codes(read: Reader, layer: str, spec: Spec, site: LayerInfo) -> tuple[Tensor, Tensor, Tensor | None]:
-    """A settled layer's codes, scales and zero points."""
+def read_codes(read: Reader, layer: str, spec: Spec, info: LayerInfo) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Return a stored layer's codes, scales and zero points."""
     scale = read(f"{layer}.scale").float()
     zero_point = None if spec.symmetric else read(f"{layer}.zero_point").float()
-    return stored_codes(read(f"{layer}.weight"), spec, site.shape, scale, zero_point), scale, zero_point
+    return stored_codes(read(f"{layer}.weight"), spec, info.shape, scale, zero_point), scale, zero_point
 
 
-def as_planned(read: Reader, plan: Plan, sites: dict[str, LayerInfo]) -> Reader:
+def as_planned(read: Reader, plan: Plan, layer_infos: dict[str, LayerInfo]) -> Reader:
     """Pack or unpack quantized weights, where they are stored one way and the plan wants the other."""
 
     def read_as_planned(name: str) -> Tensor:
@@ -150,7 +175,7 @@ def as_planned(read: Reader, plan: Plan, sites: dict[str, LayerInfo]) -> Reader:
         if key != "weight" or layer not in plan.weights or tensor.is_floating_point() != plan.packed:
             return tensor
         spec = plan.weights[layer]
-        codes, scale, zero_point = read_codes(read, layer, spec, sites[layer])
+        codes, scale, zero_point = read_codes(read, layer, spec, layer_infos[layer])
         if not plan.packed:
             return dequantize(codes, spec, scale, zero_point)
         zero_point = None if zero_point is None else expand_scales(zero_point, spec, codes.shape)
@@ -159,7 +184,7 @@ def as_planned(read: Reader, plan: Plan, sites: dict[str, LayerInfo]) -> Reader:
     return read_as_planned
 
 
-def with_fresh_tensors(read: Reader, has: Plan, plan: Plan, sites: dict[str, LayerInfo], seed: int) -> Reader:
+def with_fresh_tensors(read: Reader, has: Plan, plan: Plan, layer_infos: dict[str, LayerInfo], seed: int) -> Reader:
     """Supply what `plan` adds to a model stored under `has`: new adapters, masks and scales."""
 
     def read_or_make(name: str) -> Tensor:
@@ -168,13 +193,15 @@ def with_fresh_tensors(read: Reader, has: Plan, plan: Plan, sites: dict[str, Lay
             return torch.ones(2)
         if not plan.changes(layer):
             return read(name)
-        *experts, rows, columns = sites[layer].shape
+        *experts, rows, columns = layer_infos[layer].shape
         if key in ("scale", "zero_point", "global_scale", "input_scale") and not has.is_quantized:
             return torch.ones(())  # until calibration sets it
         if key in ("log_scale", "log_input_scale"):
             return torch.zeros_like(read(f"{layer}.{key.removeprefix('log_')}"))
         if key == "mask" and layer not in has.masks:
-            return read(f"{layer}.weight") != 0 if layer in plan.masks_from_zeros else torch.ones(sites[layer].shape)
+            return (
+                read(f"{layer}.weight") != 0 if layer in plan.masks_from_zeros else torch.ones(layer_infos[layer].shape)
+            )
         if key == "lora_B" and plan.adapter and not has.adapter:
             return torch.zeros(*experts, rows, plan.adapter.rank)
         if key == "lora_A" and plan.adapter and not has.adapter:
@@ -187,7 +214,7 @@ def with_fresh_tensors(read: Reader, has: Plan, plan: Plan, sites: dict[str, Lay
 
 
 def layer_digest(codes: Tensor, scale: Tensor, offset: Tensor | None = None) -> str:
-    """A hash of one layer's codes and scales. Every code is exact in bfloat16, and adding zero removes -0."""
+    """Hash one layer's codes and scales. Every code is exact in bfloat16, and adding zero removes -0."""
     hashed = hashlib.sha256((codes.bfloat16() + 0.0).cpu().contiguous().view(torch.uint8).numpy().data)
     for each in (scale,) if offset is None else (scale, offset):
         hashed.update(each.float().cpu().contiguous().numpy().data)

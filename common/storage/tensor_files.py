@@ -85,7 +85,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def write_file(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> None:
-    """The file appears whole or not at all."""
+    """Write a safetensors file, which appears whole or not at all."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_suffix(".partial")
     draft.touch()

@@ -31,7 +31,7 @@ class Weights(NamedTuple):
 
 
 def weights_in(files: TensorFiles, folder: Path, layout: Layout, plan: Plan) -> Weights:
-    """`folder` has the scales, masks and adapter that `plan` asks for."""
+    """Check the files, and return their weights. `folder` has the scales, masks and adapter that `plan` asks for."""
     if not files.names:
         raise UserError(f"{files.folder} has no weights (*.safetensors). Copy or download the model again, whole.")
     if files.in_fp8:
@@ -39,27 +39,31 @@ def weights_in(files: TensorFiles, folder: Path, layout: Layout, plan: Plan) -> 
         raise UserError(f"{files.in_fp8[0]} in {files.folder} is FP8, and no scales are known for it. {fix}")
     if layout.untie_if_stored_apart(files):
         say(f"{files.folder} has a head of its own, though its config says tied. The head is kept, and untied.")
-    coded = [site for name, site in layout.sites.items() if name in plan.weights or (plan.tied and site.kind == "head")]
-    read_plain, others = layout.reader(files, {site.parameter for site in coded if plan.packed})
+    coded = [
+        info for name, info in layout.layer_infos.items() if name in plan.weights or (plan.tied and info.kind == "head")
+    ]
+    read_plain, others = layout.reader(files, {info.parameter for info in coded if plan.packed})
     extras: dict[str, Reader] = {name: TensorFiles(folder / name).read for name in ("quantization", "masks")}
     if plan.adapter:
-        extras["adapter_model"] = read_adapter(folder / "adapter_model", layout.sites)[1]
+        extras["adapter_model"] = read_adapter(folder / "adapter_model", layout.layer_infos)[1]
     dtypes = {name: layout.config.dtype for name, _ in layout.skeleton.named_parameters(remove_duplicate=False)}
     dtypes |= dict.fromkeys(float32_parameters(layout.skeleton), torch.float32)
     dtypes |= {
-        s.parameter: layout.config.dtype for n, s in layout.sites.items() if s.role == "projection" or plan.changes(n)
+        s.parameter: layout.config.dtype
+        for n, s in layout.layer_infos.items()
+        if s.role == "projection" or plan.changes(n)
     }
 
     def read(name: str) -> Tensor:
         layer, _, key = name.rpartition(".")
-        site = layout.sites.get(layer) if key == "weight" else None
-        name = site.parameter if site else name
+        info = layout.layer_infos.get(layer) if key == "weight" else None
+        name = info.parameter if info else name
         if name not in layout.names:
             return extras[SUBFOLDERS[key]](name)
         tensor = read_plain(name)
         if name in dtypes and tensor.is_floating_point():
             tensor = tensor.to(dtypes[name])
-        return tensor.mT if site and site.transposed else tensor
+        return tensor.mT if info and info.transposed else tensor
 
     return Weights(read, {name: files.shapes[name] for name in others}, files.read)
 
@@ -78,14 +82,14 @@ def merged_with_adapter(base: Weights, folder: Path, layout: Layout) -> Weights:
 
 
 def codes_as_published(folder: Path, packing: Packing, layout: Layout) -> Callable[[str, Spec], dict[str, Tensor]]:
-    """Gives the weight, scales and zero points that keep a layer's codes; nothing if `spec` cannot hold them."""
+    """Give the weight, scales and zero points that keep a layer's codes; nothing if `spec` cannot hold them."""
     parts = ("weight", "scale", "zero_point")
     readers = [layout.reader(UnpackedFiles(folder, packing, torch.float32, part))[0] for part in parts]
 
     def tensors_of(layer: str, spec: Spec) -> dict[str, Tensor]:
-        site = layout.sites[layer]
-        weight, *spread = (read(site.parameter).mT if site.transposed else read(site.parameter) for read in readers)
-        down, across = (BLOCK, BLOCK) if spec.per == "block" else (1, spec.group_size or site.shape[-1])
+        info = layout.layer_infos[layer]
+        weight, *spread = (read(info.parameter).mT if info.transposed else read(info.parameter) for read in readers)
+        down, across = (BLOCK, BLOCK) if spec.per == "block" else (1, spec.group_size or info.shape[-1])
         scale, zero_point = (each[..., ::down, ::across] for each in spread)
         scale = scale.where(scale != 0, 1)
         codes = weight_codes(weight, spec, scale, None if spec.symmetric else zero_point)

@@ -31,14 +31,14 @@ _blocks: list[nn.Module] = []
 
 
 def set_compiling(wanted: bool) -> None:
-    """Turns compilation on or off, and forgets any failure."""
+    """Turn compilation on or off, and forget any failure."""
     global _enabled, _failure
     _enabled = wanted
     _failure = None
 
 
 def agree_on_compiling() -> None:
-    """Stops compiling on all ranks if the compiler has failed on any.
+    """Stop compiling on all ranks if the compiler has failed on any.
 
     Every rank must call this at the same point, and no backward pass may be pending.
     """
@@ -59,7 +59,7 @@ def _compile(function: Callable, dynamic: bool | None) -> Callable:
 
 
 def _call(compiled: Callable, *arguments: Any, **keywords: Any) -> Any:
-    """Calls a compiled function. After a failure of the compiler, whatever is not yet compiled runs eagerly."""
+    """Call a compiled function. After a failure of the compiler, whatever is not yet compiled runs eagerly."""
     global _failure
     if _failure is None:
         try:
@@ -72,7 +72,7 @@ def _call(compiled: Callable, *arguments: Any, **keywords: Any) -> Any:
 
 
 def run_fused(function: Callable, *arguments: Any) -> Any:
-    """Calls `function`, compiled if compilation is on. One kernel serves any size of its tensors' first dimension."""
+    """Call `function`, compiled if compilation is on. One kernel serves any size of its tensors' first dimension."""
     if torch.compiler.is_compiling() or not _enabled or len(arguments[0]) < 2 or arguments[0].device != device():
         return function(*arguments)
     for argument in arguments:
@@ -82,7 +82,7 @@ def run_fused(function: Callable, *arguments: Any) -> Any:
 
 
 def _call_block(compiled: Callable, block: nn.Module, *arguments: Any, **keywords: Any) -> Any:
-    """Calls a compiled block, with the numbers of sequences, tokens and documents marked as dynamic.
+    """Call a compiled block, with the numbers of sequences, tokens and documents marked as dynamic.
 
     Otherwise the first batch of another shape would compile again, in the middle of training.
     """
@@ -96,7 +96,7 @@ def _call_block(compiled: Callable, block: nn.Module, *arguments: Any, **keyword
 
 @contextmanager
 def compiled_blocks(blocks: Iterable[nn.Module]) -> Iterator[None]:
-    """Compiles these blocks, and no others, for the duration of the context.
+    """Compile these blocks, and no others, for the duration of the context.
 
     Blocks that are alike share one graph, which quantizes an activation once however many layers read it. Hooks on
     the blocks, FSDP2's among them, stay outside the graph.

@@ -22,13 +22,13 @@ CPU_LACKS_BF16 = not any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "
 
 @cache
 def _accelerator() -> str | None:
-    """Returns the type of this machine's accelerator, such as "cuda", or None."""
+    """Return the type of this machine's accelerator, such as "cuda", or None."""
     found = torch.accelerator.current_accelerator(check_available=True)
     return found.type if found and found.type != "mps" else None  # mps has neither float64 nor collectives
 
 
 def device() -> torch.device:
-    """Returns this rank's device."""
+    """Return this rank's device."""
     kind = _accelerator()
     return torch.device(kind, torch.accelerator.current_device_index()) if kind else torch.device("cpu")
 
@@ -38,7 +38,7 @@ def kind_of(where: torch.device) -> str:
 
 
 def take_device() -> str:
-    """Selects this rank's device, and returns the back ends for a process group on it."""
+    """Select this rank's device, and return the back ends for a process group on it."""
     kind = _accelerator()
     if not kind:
         reuse_freed_memory()
@@ -48,7 +48,7 @@ def take_device() -> str:
 
 
 def check_enough_devices() -> None:
-    """Refuses to start more ranks on this machine than it has GPUs."""
+    """Refuse to start more ranks on this machine than it has GPUs."""
     if not _accelerator():
         return
     gpus = torch.accelerator.device_count()
@@ -59,7 +59,7 @@ def check_enough_devices() -> None:
 
 @contextmanager
 def deterministic() -> Iterator[None]:
-    """Uses only kernels that repeat bit for bit."""
+    """Use only kernels that repeat bit for bit."""
     was_on, only_warned = (
         torch.are_deterministic_algorithms_enabled(),
         torch.is_deterministic_algorithms_warn_only_enabled(),
@@ -73,12 +73,12 @@ def deterministic() -> Iterator[None]:
 
 
 def upload(values: Any) -> Tensor:
-    """Copies values to this rank's device, without waiting for the work that the device has queued."""
+    """Copy values to this rank's device, without waiting for the work that the device has queued."""
     return torch.as_tensor(values).to(device(), non_blocking=True)
 
 
 def peak_bytes() -> int:
-    """Returns the most memory that this rank has used on its device."""
+    """Return the most memory that this rank has used on its device."""
     if _accelerator():
         return torch.get_device_module(device()).max_memory_allocated()
     if sys.platform != "linux":
@@ -88,7 +88,7 @@ def peak_bytes() -> int:
 
 
 def reuse_freed_memory() -> None:
-    """Tells glibc to keep freed memory. By default it hands large blocks back, and page faults slow each step."""
+    """Tell glibc to keep freed memory. By default it hands large blocks back, and page faults slow each step."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         trim_threshold, most_mappings = -1, -4
         mallopt(trim_threshold, 2**31 - 1)  # the most that it takes

@@ -27,7 +27,7 @@ class Interrupted(Exception):
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the nearest choices, with a leading space; empty when none is near."""
+    """Return a sentence that offers the nearest choices, with a leading space, or nothing if none is near."""
     by_folded_case = {choice.lower(): choice for choice in choices}
     nearest = difflib.get_close_matches(word.lower(), by_folded_case, n=3, cutoff=0.8)
     return f" Did you mean {' or '.join(by_folded_case[name] for name in nearest)}?" if nearest else ""

@@ -19,14 +19,17 @@ _held: dict[Path, filelock.BaseFileLock] = {}
 
 
 def sync(path: Path) -> Path:
-    """Before a file is renamed into place, or a crash could leave the name without the contents."""
+    """Flush a file to the disk.
+
+    Do so before it is renamed into place, or a crash could leave the name without the contents.
+    """
     with path.open("rb") as file:
         os.fsync(file.fileno())
     return path
 
 
 def write_text(path: Path, text: str) -> None:
-    """The file appears whole or not at all."""
+    """Write a text file, which appears whole or not at all."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
     partial.write_text(text, encoding="utf-8")
@@ -42,7 +45,7 @@ def json_text(value: Any) -> str:
 
 
 def strict_json(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they become null."""
+    """Replace NaN and infinity, which JSON does not have, by null."""
     if isinstance(value, dict):
         return {key: strict_json(item) for key, item in value.items()}
     return None if isinstance(value, float) and not math.isfinite(value) else value
@@ -68,7 +71,10 @@ def existing_parent(path: Path) -> Path:
 
 
 def lock(folder: Path) -> None:
-    """Until `unlock`, or this process's end. It is the kernel's lock and never a marker, so a dead job never blocks."""
+    """Lock a folder until `unlock`, or until this process ends.
+
+    It is the kernel's lock and never a marker, so a dead job never blocks.
+    """
     if folder.resolve() in _held:
         return
     folder.mkdir(parents=True, exist_ok=True)
@@ -91,7 +97,10 @@ def unlock(folder: Path) -> None:
 
 @contextmanager
 def holding(folder: Path) -> Iterator[None]:
-    """For every rank. The lock stays for the next piece of work, unless this one fails: a notebook outlives a run."""
+    """Lock a folder, on every rank's behalf.
+
+    The lock stays for the next piece of work, unless this one fails: a notebook outlives a run.
+    """
     with joined(), ExitStack() as on_failure:
         on_main(lambda: lock(folder))
         on_failure.callback(unlock, folder)

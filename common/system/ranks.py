@@ -68,9 +68,10 @@ def joined() -> Iterator[None]:
 
 
 def _end_groups() -> None:
-    """gloo's threads end with the last reference to their group, and not when it is destroyed.
+    """Destroy the process groups, and drop every reference to them.
 
-    They need Python to free the tensors of their last exchange, and abort the process if it is shutting down by then.
+    gloo's threads end only with the last reference. They need Python to free the tensors of their last exchange, and
+    abort the process if it is shutting down by then.
     """
     if dist.is_initialized():
         dist.destroy_process_group()
@@ -88,7 +89,7 @@ def _group(_purpose: str, seconds: int) -> Any:
 
 @contextmanager
 def waiting_at_most(seconds: int) -> Iterator[None]:
-    """For every rank. The limit holds once all are here."""
+    """Limit how long ranks wait for each other. Every rank must call this, and the limit holds once all are here."""
     global _patience
     sum_over_ranks(0)
     before, _patience = _patience, seconds
@@ -101,7 +102,7 @@ def waiting_at_most(seconds: int) -> Iterator[None]:
 
 @contextmanager
 def noting_signals() -> Iterator[None]:
-    """SIGTERM and SIGUSR1 only set a flag, on which the work acts where it can stop."""
+    """Make SIGTERM and SIGUSR1 only set a flag, on which the work acts where it can stop."""
 
     def note(number: int, _frame: object = None) -> None:
         global _stop_signal
@@ -150,7 +151,7 @@ def progress_bar(label: str, total: int, done: int = 0, shown: bool = True) -> t
 
 
 def gather(value: T) -> list[T]:
-    """Every rank's value, in the order of the ranks."""
+    """Return every rank's value, in the order of the ranks."""
     if world_size() == 1:
         return [value]
     values: list[Any] = [None] * world_size()
@@ -194,7 +195,7 @@ def entered_on_main(context: AbstractContextManager[T]) -> Iterator[T]:
 
 
 def stop_requested() -> bool:
-    """Whether any rank got SIGTERM or SIGUSR1. Every rank must ask at the same point."""
+    """Return whether any rank got SIGTERM or SIGUSR1. Every rank must ask at the same point."""
     return sum_over_ranks(_stop_signal)[0] > 0
 
 
@@ -204,7 +205,10 @@ def stop_if_requested() -> None:
 
 
 def stop_alone_if_requested() -> None:
-    """For long work inside `on_main` or `together`, which pass the interruption on to the other ranks."""
+    """Raise Interrupted if this rank got a signal.
+
+    This is for long work inside `on_main` or `together`, which pass the interruption on to the other ranks.
+    """
     if _stop_signal:
         raise Interrupted
 
@@ -298,7 +302,10 @@ def _fail(message: str, status: int, prefix: str = "error: ") -> NoReturn:
 
 
 def _die_with_torchrun() -> None:
-    """A worker that outlived a killed torchrun would go on writing, and hold the output directory's lock."""
+    """Have the kernel kill this worker when torchrun dies.
+
+    Otherwise it would go on writing, and hold the output directory's lock.
+    """
     if "TORCHELASTIC_RUN_ID" in os.environ and sys.platform == "linux":
         set_parent_death_signal = 1
         ctypes.CDLL(None).prctl(set_parent_death_signal, int(signal.SIGKILL))

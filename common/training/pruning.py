@@ -1,9 +1,8 @@
-"""Masks during training: holding the zeros after every step, and pruning further on a schedule (Zhu and Gupta)."""
+"""Masks during training: hold the zeros after every step, and prune further on a schedule (Zhu and Gupta, 2017)."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import cast
 
 import torch
 from torch import Tensor
@@ -16,7 +15,7 @@ from ..system.shards import local, my_rows, whole
 
 @dataclass(frozen=True)
 class MaskSchedule:
-    """By default the masks stay as they are. Times are in steps."""
+    """Says when the masks change, in steps. By default they stay as they are."""
 
     sparsity: Sparsity | None = None  # to reach gradually, by magnitude
     prune_layers: Sequence[str] = ()
@@ -30,39 +29,46 @@ class MaskSchedule:
     hold_until: float = math.inf
 
     def fraction_due(self, step: int) -> float:
-        """The sparsity to prune to now, or 0 when no update is due."""
+        """Return the sparsity to prune to now, or 0 when no update is due."""
         begin, end = self.prune_from, self.prune_until
-        if not (self.sparsity and begin <= step <= end and (step == end or (step - begin) % self.prune_every == 0)):
+        is_due = begin <= step <= end and (step == end or (step - begin) % self.prune_every == 0)
+        if not (self.sparsity and is_due):
             return 0.0
         left = (end - step) / (end - begin) if end > begin else 0.0
         return self.sparsity.fraction + (self.initial - self.sparsity.fraction) * left**self.power
 
 
 @torch.no_grad()
-def update_masks(model: LanguageModel, how: MaskSchedule, step: int, is_last: bool = False) -> None:
-    """It depends on the weights and the step alone, so a resume needs no state of its own."""
+def update_masks(model: LanguageModel, schedule: MaskSchedule, step: int, is_last: bool = False) -> None:
+    """Prune further if that is due, and set the pruned weights to zero. It keeps no state for a resume to restore."""
     masks = {name: model.tensors[f"{name}.mask"] for name in model.plan.masks}
-    if how.sparsity and (fraction := how.fraction_due(step)):
-        for name in how.prune_layers:
-            # Chosen from the whole weight, so that the ranks have no say in it.
+    fraction = schedule.fraction_due(step)
+    if schedule.sparsity and fraction:
+        for name in schedule.prune_layers:
+            # The whole weight is ranked, so that the number of ranks has no say. What is pruned already ranks lowest.
             scores = _whole_weight(model, name).float().abs().where(whole(masks[name]).bool(), -1)
-            chosen = partial_mask(scores, how.sparsity, fraction)
-            local(masks[name]).bitwise_and_(my_rows(chosen, masks[name]).to(local(masks[name])))
+            kept = partial_mask(scores, schedule.sparsity, fraction)
+            local(masks[name]).bitwise_and_(my_rows(kept, masks[name]).to(local(masks[name])))
 
-    for name in how.hold_layers:
-        if step == how.hold_from:
+    for name in schedule.hold_layers:
+        if step == schedule.hold_from:
             local(masks[name]).copy_(my_rows(_whole_weight(model, name) != 0, masks[name]))
-        elif step < how.hold_from or (step >= how.hold_until and not is_last):
+        elif step < schedule.hold_from or (step >= schedule.hold_until and not is_last):
             local(masks[name]).fill_(1)
 
+    # A pruned weight gets no gradient, but momentum, or an optimizer that mixes a matrix, would still move it.
     for name, mask in masks.items():
-        # A pruned weight gets no gradient, but momentum, or an optimizer that mixes a matrix, would still move it.
-        if (weight := model.tensors[f"{name}.weight"]).requires_grad:
+        weight = model.tensors[f"{name}.weight"]
+        if weight.requires_grad:
             local(weight).mul_(local(mask))
 
 
 def _whole_weight(model: LanguageModel, name: str) -> Tensor:
-    """As the forward pass sees it before rounding."""
-    layer, parts = model.layers[name], [model.tensors.get(f"{name}.{key}") for key in ("weight", "lora_A", "lora_B")]
-    weight, lora_A, lora_B = (None if part is None else whole(part).to(layer.dtype) for part in parts)
-    return merged_weight(cast(Tensor, weight), model.read(f"{name}.mask"), lora_A, lora_B, layer.lora_scaling)
+    """Gather mask * (W + B @ A), as the forward pass sees it before fake quantization."""
+    layer = model.layers[name]
+    weight = model.read(f"{name}.weight").to(layer.dtype)
+    lora_A = lora_B = None
+    if model.plan.has_adapter(name):
+        lora_A = model.read(f"{name}.lora_A").to(layer.dtype)
+        lora_B = model.read(f"{name}.lora_B").to(layer.dtype)
+    return merged_weight(weight, model.read(f"{name}.mask"), lora_A, lora_B, layer.lora_scaling)

@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 import tiny
@@ -45,9 +46,8 @@ def test_smoothing_changes_the_weights_and_not_the_function(family, text, tmp_pa
         "false",
     )
     assert "Not smoothed" in stage("calibrate", model, text, tmp_path / "out", *flags).stdout
-    before, after = (
-        AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32) for path in (model, tmp_path / "out")
-    )
+    unrounded = shutil.copy(tmp_path / "out/config.json", tmp_path / "out/weights").rpartition("/")[0]
+    before, after = (AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32) for path in (model, unrounded))
     ids = torch.arange(3, 40)[None]
     torch.testing.assert_close(after(ids).logits, before(ids).logits, atol=1e-4, rtol=1e-4)
     moved = [name for name, tensor in after.state_dict().items() if not torch.equal(tensor, before.state_dict()[name])]

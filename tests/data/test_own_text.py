@@ -10,7 +10,7 @@ from stages import arguments, assert_refused, copy_of, differing, keywords, stag
 import common
 import qad
 from common.data.own_prompts import Prompts
-from common.stage.calibrating import calibration_rows
+from common.stage.calibrating import samples_to_calibrate
 
 
 def beginnings(tokenizer, length):
@@ -65,7 +65,9 @@ def test_a_solver_and_training_get_different_rows(llama, tmp_path):
     data = (run := common.open_run(common.parse_flags(qad.Flags, **given))).data
     trained, solved = ({tuple(rows[i].ids) for i in range(len(rows))} for rows in (data.train, data.for_calibration))
     assert (len(trained), len(solved)) == (24, 16) and len(trained & solved) < 4  # long prompts fill a short row alike
-    assert {tuple(row) for row in calibration_rows(run, unseen=True)} <= trained  # which --target_size weighs layers on
+    assert {
+        tuple(row) for row in samples_to_calibrate(run, unseen=True)
+    } <= trained  # which --target_size measures sensitivity on
 
 
 @pytest.mark.parametrize(

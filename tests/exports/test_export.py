@@ -54,7 +54,7 @@ def test_an_export_keeps_all_that_is_not_a_weight_and_says_how_to_serve_it(stage
 
     card = (folder / "README.md").read_text()
     assert yaml.safe_load(card.split("\n---")[0])["license"] == "apache-2.0"
-    assert "# llama, compressed-tensors" in card
+    assert "# model, compressed-tensors" in card
     assert "weights INT4 in groups of 64, activations INT8 per token" in card
     assert "rows.jsonl" not in card
     assert f"| final | {final_loss(stage):.4f} |" in card

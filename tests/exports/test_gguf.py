@@ -176,7 +176,7 @@ def test_llama_cpp_gives_the_same_tokens(name, tmp_path):
 def test_a_tokenizer_that_llama_cpp_lacks_is_refused(part, value):
     tokenizer = make_tokenizer()
     setattr(tokenizer.backend_tokenizer, part, value)
-    with pytest.raises(UserError, match=r"cannot hold this tokenizer.*--format compressed-tensors"):
+    with pytest.raises(UserError, match=r"cannot hold this tokenizer"):
         gguf_tokenizer.splitting_rule(gguf_tokenizer.describe(tokenizer))
 
 

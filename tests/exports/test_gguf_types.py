@@ -21,13 +21,13 @@ from transformers import AutoModelForCausalLM
 
 from common.exports.coded_model import CodedMatrix
 from common.exports.gguf_blocks import blocks
+from common.flags.settings import Settings
 from common.quant.formats import FORMATS
 from common.quant.packing import bits_per_weight, from_fields, to_fields
 from common.quant.quantizers import fake_quantize_weight, weight_codes
 from common.quant.scale_search import find_scales, find_signed_scales
 from common.schemes.gguf_mixes import MIXES, MixFacts, formats_of_mix
 from common.schemes.presets import WEIGHT_FORMATS
-from common.stage.flags import Settings
 from common.storage.hub import Access
 from common.storage.model_folder import open_model
 
@@ -71,7 +71,7 @@ def test_a_name_gives_each_tensor_the_type_that_llama_quantize_does(family, sett
     )
     config = model.config
     queries = config.num_attention_heads // (config.num_key_value_heads if family != "gpt2" else 4)
-    facts = MixFacts(model.sites, model.layout.is_tied, config.num_hidden_layers, queries)
+    facts = MixFacts(model.layer_infos, model.layout.is_tied, config.num_hidden_layers, queries)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH["LLAMA" if family == "mixtral" else family.upper()], 17)
     for mix in MIXES:
         said = llama_cpp("llama-quantize", "--dry-run", plain / "model.gguf", mix, stream="stderr")

@@ -18,7 +18,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples/recipes"
 BLOCKS = ["model.layers.0", "model.layers.1"]
 MODULES = {
     **dict.fromkeys(BLOCKS, ("DecoderLayer", "Module")),
-    **{name: ("Embedding" if site.kind == "embedding" else "Linear", "Module") for name, site in layers().items()},
+    **{name: ("Embedding" if info.kind == "embedding" else "Linear", "Module") for name, info in layers().items()},
 }
 
 

@@ -20,7 +20,7 @@ GARBAGE += [[], [4, 3], [[]], [None], ["x"], {}, {"-1": 16}, {1: 2}, {"a": {"b":
 
 
 def layers(width=256, expert_rows=512):
-    sites = {
+    layer_infos = {
         EMBEDDING: ("embedding", (100, width)),
         Q: ("linear", (200, width)),
         DOWN: ("linear", (width, 384)),
@@ -28,12 +28,14 @@ def layers(width=256, expert_rows=512):
         ROUTER: ("router", (4, width)),
         "lm_head": ("head", (100, width)),
     }
-    return {name: LayerInfo(kind, shape, f"{name}.weight") for name, (kind, shape) in sites.items()}
+    return {name: LayerInfo(kind, shape, f"{name}.weight") for name, (kind, shape) in layer_infos.items()}
 
 
 def assigned(quant_cfg, group_size=None, ignore=(), **shapes):
-    sites = layers(**shapes)
-    return assign(parse_quant_cfg(quant_cfg, group_size), sites, [ATTENTION], ignored_by(ignore, sites, [ATTENTION]))
+    layer_infos = layers(**shapes)
+    return assign(
+        parse_quant_cfg(quant_cfg, group_size), layer_infos, [ATTENTION], ignored_by(ignore, layer_infos, [ATTENTION])
+    )
 
 
 def rules(*pairs, **rest):
@@ -220,7 +222,7 @@ def test_garbage_gives_a_user_error_or_a_sound_assignment():
         except UserError:
             continue
         accepted += 1
-        for name, site in layers().items():
+        for name, info in layers().items():
             assert (name in result.left_alone) != (name in result.weights or name in result.inputs)
-            assert name not in result.weights or site.shape[-1] % (result.weights[name].group_size or 1) == 0
+            assert name not in result.weights or info.shape[-1] % (result.weights[name].group_size or 1) == 0
     assert 30 < accepted < 1500

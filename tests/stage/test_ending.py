@@ -2,7 +2,7 @@
 
 import pytest
 import tiny
-from running import metrics, run
+from running import log, metrics, run
 from stages import copy_of, differing, export
 
 QUICK = ("--torch_compile", "false", "--model_max_length", 64, "--calib_size", 16, "--eval_answers", 0)
@@ -22,7 +22,8 @@ def test_a_run_that_got_worse_ends_on_its_start_and_keeps_its_last_weights(scrip
     assert "rate is likely too high" in last_lines[1] and "ends on its start" in last_lines[2]
     assert metrics(out)["final"] == metrics(out)["start"]
 
-    train(script, llama, text, tmp_path / "last", *flags, "--load_best_model_at_end", "false", ranks=2)
+    said = train(script, llama, text, tmp_path / "last", *flags, "--load_best_model_at_end", "false", ranks=2).stdout
+    assert "has the last weights" in said.splitlines()[-1]
     assert metrics(tmp_path / "last")["final"]["kl"] > 2 * metrics(out)["start"]["kl"]
     train(script, llama, text, tmp_path / "start", *flags, "--do_train", "false", ranks=2)
     for ours, theirs in ((out, "start"), (out / "checkpoint-3", "last")):
@@ -36,7 +37,9 @@ def test_a_run_that_got_worse_ends_on_its_start_and_keeps_its_last_weights(scrip
 def test_overfitting_is_told_from_a_high_rate(llama, text, tmp_path):
     rows = tiny.write_jsonl(tmp_path / "rows.jsonl", [{"input_ids": list(range(3, 40))}] * 4)
     flags = ("--eval_dataset", text, "--max_steps", 12, "--learning_rate", 1e-2)
-    assert "Give more data" in train("qat.py", llama, rows, tmp_path / "out", *flags).stdout.splitlines()[-2]
+    said = train("qat.py", llama, rows, tmp_path / "out", *flags, "--load_best_model_at_end", "--eval_steps", 6).stdout
+    assert "Give more data" in said.splitlines()[-2]
+    assert metrics(tmp_path / "out")["final"] == metrics(tmp_path / "out")["start"]
 
 
 def test_the_scripts_own_loss_is_the_judge(llama, text, tmp_path):
@@ -57,3 +60,11 @@ def test_a_run_that_nears_another_teacher_has_gained_whatever_its_labels_say(lla
     train("qad.py", llama, text, tmp_path / "out", *flags)
     start, final = (metrics(tmp_path / "out")[moment] for moment in ("start", "final"))
     assert final["objective"] < start["objective"] and final["kl"] > start["kl"]
+
+
+def test_qats_own_loss_is_trained_on_without_a_dataset_too(llama, tmp_path):
+    said = "return common.distillation_loss(model(batch), target, batch)"
+    script = copy_of("qat.py", tmp_path, (said, f'{said} | {{"mine": batch.targets.new_ones(()).float()}}'))
+    flags = ("--model_name_or_path", llama, "--output_dir", tmp_path / "out", *QUICK, "--train_size", 8)
+    assert "towards the original" in run(script, *flags, "--max_steps", 1).stdout
+    assert log(tmp_path / "out")[0]["mine"] == 1

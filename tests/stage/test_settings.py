@@ -14,7 +14,9 @@ OWN = {"learning_rate": 7e-4, "scale_learning_rate": 1e-4, "load_best_model_at_e
 
 
 def decided(flags_class, model, out, **given):
-    flags = common.parse_flags(flags_class, **keywords(model, None, out, train_size=4, eval_size=1, **given))
+    flags = common.parse_flags(
+        flags_class, **keywords(model, None, out, train_size=4, eval_size=1, load_best_model_at_end=None, **given)
+    )
     return common.open_run(flags).flags
 
 
@@ -47,7 +49,13 @@ def test_defaults_follow_other_flags_unless_given(given, rate, block_weight, lla
 def test_the_first_screen_is_what_a_person_checks_and_run_json_has_the_rest(llama, text, tmp_path):
     said = stage("qat", llama, text, tmp_path / "out", "--quant_cfg", "INT4_W", "--max_steps", 2, "--seed", 3).stdout
     screen = said.partition("run.json")[0]
-    for words in (f"Model: {llama}", "INT4_W, calibrated by gptq", "Training data:", "2 steps of 4 rows", "--seed 3"):
+    for words in (
+        f"Model: {llama}",
+        "INT4_W, calibrated by gptq",
+        "Training data:",
+        "2 steps of 4 sequences",
+        "--seed 3",
+    ):
         assert words in screen
     assert len(screen.splitlines()) < 20 and "adam_beta1" not in screen
     settings = json.loads((tmp_path / "out/run.json").read_text())

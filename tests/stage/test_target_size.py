@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 from stages import assert_refused, export, stage, tensors
 from tiny import make_model
 
-from common.stage.target_size import parse_size
 from common.system.errors import UserError
+from common.system.sizes import parse_size
 
 
 @pytest.fixture(scope="module")

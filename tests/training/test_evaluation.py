@@ -35,6 +35,7 @@ def test_each_data_set_has_its_figures_and_its_answers(llama, text, tmp_path):
     folders = (llama, export(out, tmp_path / "export", "--format", "bf16"))
     original, served = (AutoModelForCausalLM.from_pretrained(each, dtype=torch.float32) for each in folders)
     found = metrics(out)
+    assert found["final"].pop("objective") == pytest.approx(found["final"]["kl"], rel=0.1)  # it counts last tokens too
     assert found["final"] == pytest.approx(expected_figures(original, served, drawn[:5] + rows["b"]), rel=1e-3)
     assert list(found["by_dataset"]) == list(scored)
     for name, its_rows in scored.items():

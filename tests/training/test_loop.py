@@ -17,9 +17,8 @@ from common.storage.hub import Access, empty_model
 from common.storage.model_folder import open_model
 from common.storage.stage_files import with_fresh_tensors
 from common.system.ranks import joined
-from common.training.checkpoints import Progress
-from common.training.loop import Training, training_steps
-from common.training.step import grouped_parameters
+from common.training.learning_rates import grouped_parameters
+from common.training.loop import Progress, Training, training_steps
 
 
 @joined()
@@ -27,11 +26,14 @@ def test_a_model_is_calibrated_and_trained_at_the_groups_rates(llama):
     source = open_model(str(llama), Access())
     plan = Plan(weights=dict.fromkeys(source.projections, Spec("INT4", "group", 32)))
     ids, calibrated = np.random.RandomState(0).randint(300, size=(8, 32)), {}
-    read, plain = with_fresh_tensors(source.read, Plan(), plan, source.sites, 0), empty_model(source.config, Access())
+    read, plain = (
+        with_fresh_tensors(source.read, Plan(), plan, source.layer_infos, 0),
+        empty_model(source.config, Access()),
+    )
     for _, tensors, _ in calibrate_blocks(plain, plan, read, [torch.from_numpy(ids)], Calibration("gptq")):
         calibrated |= {name: tensor.clone() for name, tensor in tensors.items()}
 
-    read = with_fresh_tensors(calibrated.get, plan, plan, source.sites, 0)
+    read = with_fresh_tensors(calibrated.get, plan, plan, source.layer_infos, 0)
     model = load_sharded(empty_model(source.config, Access()), plan, read, LoadOptions(), TrainOptions())
     optimizer = torch.optim.Adam(grouped_parameters(model, rate=1e-3, scale_rate=6e-3, decay=0))
     data = itertools.repeat((0, [[[Document(row, row)] for row in ids]]))

@@ -68,7 +68,7 @@ def test_masks_come_from_the_zeros_of_a_pruned_model(text, tmp_path):
     assert_refused(stage("sparse_finetune", model, text, tmp_path / "no", ok=False), "dense", "--sparsity")
     stage("calibrate", model, text, tmp_path / "pruned", "--sparsity", "1:4", "--ignore", "o_proj")
     plain = export(tmp_path / "pruned", tmp_path / "plain")
-    assert "will fill zeros in" in stage("qat", plain, text, tmp_path / "dense", "--max_steps", 1).stderr
+    assert "came pruned" in stage("qat", plain, text, tmp_path / "dry", "--dry_run").stdout
     stage("sparse_finetune", plain, text, tmp_path / "out", "--max_steps", 3, "--learning_rate", 1e-2, ranks=3)
     before, after = masks_of(tmp_path / "pruned"), masks_of(tmp_path / "out")
     assert before.keys() == after.keys() and all(torch.equal(before[name], after[name]) for name in before)

@@ -1,4 +1,4 @@
-"""Keeping codes steady in training, and the rate at which scales are learned."""
+"""Learning scales without changing codes by accident, and rates in quantization steps."""
 
 import json
 import re
@@ -17,7 +17,7 @@ from common.quant.plan import Plan
 from common.quant.quantizers import fake_quantize_weight, learned_scale, weight_codes
 from common.quant.scale_search import find_scales
 from common.storage.stage_files import plan_from_json
-from common.training.steady_codes import away_from_edges, with_scattered_scales
+from common.training.learned_scales import pulled_towards_codes, with_dithered_scales
 
 KEPT = "model.layers.0.self_attn.o_proj"
 
@@ -36,7 +36,7 @@ def test_moving_away_from_the_edges_changes_no_code(spec):
     weight[::3] = 0
     scale, zero_point, _ = find_scales(weight, spec, hessian.diagonal())
     stored = {"a.weight": weight, "a.scale": scale, "a.zero_point": zero_point}
-    moved = away_from_edges(stored.get, Plan(weights={"a": spec}))("a.weight").cpu()
+    moved = pulled_towards_codes(stored.get, Plan(weights={"a": spec}))("a.weight").cpu()
     assert torch.equal(weight_codes(moved, spec, scale, zero_point), weight_codes(weight, spec, scale, zero_point))
     rounded = fake_quantize_weight(weight.float(), spec, scale, zero_point)
     assert (moved - rounded).norm() < (weight - rounded).norm() and not moved[::3].any()
@@ -46,7 +46,7 @@ def test_moving_away_from_the_edges_changes_no_code(spec):
 def test_scattered_scales_start_as_calibrated_and_follow_a_small_step_on_average(step):
     spec, drawn = Spec("INT4", "group", 32), torch.randn(2, 400, 100, generator=torch.Generator().manual_seed(0))
     scale = (0.05 * drawn[0].exp() * drawn[1].sign()).bfloat16()
-    logs = with_scattered_scales({"a.scale": scale}.get, Plan(weights={"a": spec}))("a.log_scale")
+    logs = with_dithered_scales({"a.scale": scale}.get, Plan(weights={"a": spec}))("a.log_scale")
     assert torch.equal(learned_scale(scale, logs, spec), scale.float())
     moved = learned_scale(scale, logs.float() + step, spec) / scale
     assert float(moved.log().mean()) == pytest.approx(step, abs=2.5e-4)  # float16's ties hold some back
@@ -74,13 +74,13 @@ def test_learning_the_scales_lowers_the_kl_and_keeps_the_codes(scheme, llama, mu
         ("qad", ("NVFP4_W",), "0.0005"),
     ],
 )
-def test_integer_scales_move_by_the_same_share_of_a_cell(script, flags, rate, llama, text, tmp_path):
+def test_integer_scales_move_by_the_same_share_of_a_step(script, flags, rate, llama, text, tmp_path):
     said = stage(script, llama, text, tmp_path / "out", "--quant_cfg", *flags, "--dry_run").stdout
     assert f"and {rate} for the scales" in said
 
 
 @pytest.mark.parametrize(
-    ("script", "flags", "is_in_cells"),
+    ("script", "flags", "is_relative"),
     [
         ("qad", (), True),
         ("qad", ("--learning_rate", 3e-5), False),
@@ -90,25 +90,25 @@ def test_integer_scales_move_by_the_same_share_of_a_cell(script, flags, rate, ll
         ("qat", (), False),
     ],
 )
-def test_the_default_rate_is_in_cells_where_training_has_calibrations_aim(
-    script, flags, is_in_cells, llama, text, tmp_path
+def test_the_default_rate_is_relative_where_training_has_calibrations_aim(
+    script, flags, is_relative, llama, text, tmp_path
 ):
     said = stage(script, llama, text, tmp_path, "--quant_cfg", "INT4_W", "--max_steps", 256, *flags, "--dry_run").stdout
-    assert ("0.0016 cells for quantized weights" in said) == is_in_cells
+    assert ("0.0016 of a quantization step for quantized weights" in said) == is_relative
 
 
 @pytest.mark.parametrize(("family", "bits"), [("llama", 2), ("qwen3_moe", 8)])
-def test_a_first_step_moves_quantized_weights_by_that_share_of_a_cell(family, bits, text, tmp_path):
+def test_a_first_step_moves_quantized_weights_by_that_share_of_a_step(family, bits, text, tmp_path):
     model, flags = tiny.make_model(tmp_path / "model", family), ("--bf16", "false", "--do_eval", "false")
     stage("calibrate", model, text, tmp_path / "start", "--quant_cfg", f"INT{bits}_W", "--ignore", KEPT, *flags)
     flags += ("--max_steps", 1, "--scale_learning_rate", 0, "--adam_epsilon", 1e-30)
     stage("qad", tmp_path / "start", text, tmp_path / "out", *flags, ranks=2)
     before, after = tensors(tmp_path / "start"), tensors(tmp_path / "out")
-    cell = statistics.median(float(scale.abs().mean()) for name, scale in before.items() if name.endswith(".scale"))
+    step = statistics.median(float(scale.abs().mean()) for name, scale in before.items() if name.endswith(".scale"))
     moved = {name: float((after[name] - before[name]).abs().max()) for name in before}
     assert [moved["model.norm.weight"], moved.pop(f"{KEPT}.weight")] == pytest.approx([3e-5] * 2, rel=0.01)
-    in_cells = [distance / cell for name, distance in moved.items() if re.search("proj.weight", name) and distance]
-    assert len(in_cells) > 10 and in_cells == pytest.approx([1e-4] * len(in_cells), rel=0.3)
+    in_steps = [distance / step for name, distance in moved.items() if re.search("proj.weight", name) and distance]
+    assert len(in_steps) > 10 and in_steps == pytest.approx([1e-4] * len(in_steps), rel=0.3)
 
 
 def test_a_long_run_gains_more_where_codes_may_change(llama, much_text, tmp_path):

@@ -1,67 +1,13 @@
-"""log.jsonl: its lines on the screen, in TensorBoard or Weights & Biases, and as report.png."""
+"""Draw report.png: the loss and the KL over the steps, and each layer's error."""
 
-import hashlib
-import json
 import re
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..system.files import strict_json
-from ..system.ranks import is_main, on_main, say
-from .run import Run
-
-_START, _ORIGINAL = {"color": "tab:orange", "linestyle": "--"}, {"color": "black", "linestyle": ":"}
-
-
-def read_log(folder: Path) -> list[dict[str, Any]]:
-    lines = []
-    with suppress(FileNotFoundError):
-        for line in (folder / "log.jsonl").read_text().splitlines():
-            with suppress(ValueError):  # a kill can tear the last line
-                lines.append(json.loads(line))
-    return lines
-
-
-class Log:
-    def __init__(self, run: Run, keep_until: int) -> None:
-        """Lines after step `keep_until` belong to steps that will be taken again."""
-        self.path = run.folder / "log.jsonl"
-        self.board: Any = None
-        self.wandb: Any = None
-        kept = (json.dumps(line) + "\n" for line in read_log(run.folder) if line["step"] <= keep_until)
-        on_main(lambda: run.output.write_text(self.path.name, "".join(kept)))
-        if is_main() and "tensorboard" in run.flags.report_to:
-            from torch.utils.tensorboard import SummaryWriter
-
-            earlier_files = set(run.folder.glob("tensorboard/*"))
-            self.board = SummaryWriter(run.folder / "tensorboard", purge_step=keep_until + 1)
-            run.output.add(set(run.folder.glob("tensorboard/*")) - earlier_files)
-        if is_main() and "wandb" in run.flags.report_to:
-            import wandb
-
-            identity = hashlib.sha256(f"{run.folder.resolve()} {run.settings['started']}".encode()).hexdigest()[:16]
-            place: dict[str, Any] = {"dir": run.folder, "name": run.folder.name}
-            self.wandb = wandb.init(config=run.settings, id=identity, resume="allow", **place)
-
-    def write(self, step: int, values: dict[str, float]) -> None:
-        with self.path.open("a") as file:
-            file.write(json.dumps(strict_json({"step": step, **values})) + "\n")
-        say(f"step {step}: " + ", ".join(f"{name} {value:.5g}" for name, value in values.items()))
-        if self.board:
-            for name, value in values.items():
-                self.board.add_scalar(name, value, step)
-            self.board.flush()
-        if self.wandb:
-            self.wandb.log(values, step=step)
-
-    def close(self) -> None:
-        if self.board:
-            self.board.close()
-        if self.wandb:
-            self.wandb.finish()
+_START = {"color": "tab:orange", "linestyle": "--"}
+_ORIGINAL = {"color": "black", "linestyle": ":"}
 
 
 def draw_report(file: Path, log: list[dict[str, Any]], metrics: dict[str, Any], errors: dict[str, float]) -> None:
@@ -99,7 +45,7 @@ def _draw_curves(axes: Any, key: str, title: str, log: list[dict[str, Any]], met
 
 
 def _draw_layers(axes: Any, errors: dict[str, float]) -> None:
-    """A line for each kind of layer, over the blocks. A layer outside them is drawn after the last."""
+    """Draw a line for each kind of layer, over the blocks. A layer outside them is drawn after the last."""
     places = {name: re.fullmatch(r".*?\.(\d+)\.(.*)", name) for name in errors}
     after_last = max((int(place[1]) + 1 for place in places.values() if place), default=0)
     kinds: dict[str, list[tuple[int, float]]] = {}

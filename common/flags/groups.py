@@ -1,18 +1,14 @@
 """The flags, in groups. A script's own dataclass inherits the groups that it takes; a run has all."""
 
-import math
 import sys
-from collections.abc import Collection, Sequence
-from dataclasses import Field, FrozenInstanceError, dataclass, field, fields
+from collections.abc import Collection
+from dataclasses import Field, dataclass, field, fields
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any
 
 from ..calibration.algorithms import ALGORITHMS
 
-OWN_TEXT_SIZE = {"cpu": (128, 128), "accelerator": (4096, 512)}  # rows, and tokens in each
-# A run keeps these too, though its script may have no such flag.
-DECIDED = ("global_batch_size", "teacher_model", "own_text_size", "sized_rules", "cells_a_step", "casts_kv")
-T = TypeVar("T")
+BOOLEANS = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(["false", "no", "off", "0"], False)
 PRUNERS = ["sparsegpt", "wanda", "magnitude"]
 SCHEDULES = ["linear", "cosine", "cosine_with_restarts", "constant", "constant_with_warmup", "inverse_sqrt"]
 
@@ -25,7 +21,7 @@ def flag(
     at_least: float | None = None,
     when: dict | None = None,
 ) -> Any:
-    """A documented dataclass field that becomes a flag.
+    """Make a documented dataclass field, which becomes a flag.
 
     `when` has other defaults, such as {"lora": 3e-4, "teacher_model=self": 5e-4}. The first whose flag is set counts.
     """
@@ -74,8 +70,8 @@ class DataFlags:
     encoding: str | None = flag(None, "the data files' encoding, where it cannot be told")
     train_size: int = flag(0, "rows to train on; 0 is all", at_least=0)
     eval_size: int = flag(0, "rows of each --eval_dataset, or to hold out; 0 is all, or a small part", at_least=0)
-    model_max_length: int = flag(2048, "tokens in a row", at_least=2)
-    packing: bool = flag(True, "fill each row with several documents, which do not see each other")
+    model_max_length: int = flag(2048, "the most tokens in a sequence; a longer row is truncated", at_least=2)
+    packing: bool = flag(True, "fill each sequence with several documents, which do not see each other")
     streaming: bool = flag(False, "read the data as training goes; needs --max_steps")
     keep_columns: list[str] = flag([], "other columns of the training rows, for a loss of your own to read")
 
@@ -114,7 +110,7 @@ class RunFlags:
     """Running"""
 
     do_eval: bool = flag(True, "measure loss, perplexity and KL from the original")
-    per_device_eval_batch_size: int = flag(4, "rows that a rank evaluates at once", at_least=1)
+    per_device_eval_batch_size: int = flag(4, "sequences that a rank evaluates at once", at_least=1)
     eval_answers: int = flag(3, "evaluation rows that both models continue in the stage's README", at_least=0)
     seed: int = flag(42, "for the order of rows, the model's own text, adapters and dropout", at_least=0)
     torch_compile: bool = flag(True, "compile quantizers and loss; whole blocks too if given, or in a long run")
@@ -134,7 +130,7 @@ class TrainingFlags:
     # A step of an adapter moves the merged weight about a tenth as far as a step of its own.
     learning_rate: float = flag(
         1e-5,
-        "peak rate; where the original teaches, quantized weights by default take a share of a cell instead",
+        "peak rate; where the original teaches, quantized weights by default take a share of a quantization step",
         at_least=0,
         when={"lora": 3e-4, "teacher_model": 3e-5},
     )
@@ -154,7 +150,7 @@ class TrainingFlags:
         at_least=0,
         when={"teacher_model": 0.0},
     )
-    per_device_train_batch_size: int = flag(4, "rows that a rank trains on at once", at_least=1)
+    per_device_train_batch_size: int = flag(4, "sequences that a rank trains on at once", at_least=1)
     gradient_accumulation_steps: int = flag(1, "such batches in a step", at_least=1)
     gradient_checkpointing: bool | None = flag(None, "recompute blocks in backward (default: from 1B parameters)")
     lora: bool = flag(False, "train a low-rank adapter, and freeze the weights")
@@ -206,6 +202,17 @@ class SparseTrainingFlags:
     recipe: str | None = flag(None, "an llm-compressor recipe: a file, or the YAML itself")
     recipe_stage: str | None = flag(None, "run only this stage of it")
     recipe_args: list[str] = flag([], "values for its variables, as name=value")
+    # Only a recipe sets these, so the command line does not offer them. Times are in epochs.
+    prune_layers: list[str] | None = None  # in place of all projections
+    prune_epochs: tuple[float, float] | None = None  # in place of --prune_steps
+    prune_every_epochs: float | None = None
+    initial_sparsity: float = 0.0
+    prune_power: float = 3.0
+    keep_zeros_layers: list[str] | None = None  # as --keep_zeros, for these layers
+    hold_epochs: tuple[float, float] | None = None  # when their zeros are kept; None is always
+    distill_modules: list[str] | None = None  # whose outputs --block_loss_weight compares, in place of the blocks
+    files_to_save: dict[str, str] = field(default_factory=dict)  # their texts, by their names in the stage
+    set_by_recipe: frozenset[str] = frozenset()
 
 
 @dataclass
@@ -218,62 +225,10 @@ def documented_fields(flags_class: type) -> dict[str, Field]:
 
 
 def name_of_script(flags: ModelFlags) -> str:
-    """The file that was run, or else the one that declares these flags."""
+    """Name the file that was run, or else the one that declares these flags."""
     file = getattr(sys.modules.get(type(flags).__module__), "__file__", None)
     return flags.script_name or (Path(file).stem if file else "notebook")
 
 
 def output_dir_of(flags: ModelFlags) -> str:
     return flags.output_dir or f"out/{name_of_script(flags)}"
-
-
-@dataclass(init=False)
-class Settings(SparseTrainingFlags, PruningFlags, DistillationFlags, StageFlags):
-    """A script's flags, its own included, and the defaults of those that it does not take. It cannot be changed."""
-
-    taken: tuple[str, ...] = ()  # the flags that the script has
-    set_explicitly: frozenset[str] = frozenset()  # by the user, a recipe or a statement of the script
-    chosen: frozenset[str] = frozenset()  # those, and those with a default of the script's own
-    global_batch_size: int = 0
-    own_text_size: Sequence[int] = ()
-    casts_kv: bool = False  # keys and values keep a scale of 1
-    sized_rules: dict[str, Any] | None = None  # what --target_size chose
-    cells_a_step: float | None = None  # the peak rate of quantized weights, in place of learning_rate
-
-    def __init__(self, **values: Any) -> None:
-        vars(self).update(vars(StageFlags()) | vars(SparseTrainingFlags()) | values)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        raise FrozenInstanceError(f"A run's {name} cannot be changed. Set it before open_run.")
-
-    @property
-    def row_length(self) -> int | None:
-        """None without packing. Packed, the model's own short text would make only a handful of steps."""
-        return self.model_max_length if self.packing and self.dataset else None
-
-    @property
-    def is_demo(self) -> bool:
-        return not (self.dataset or self.train_size) and self.own_text_size[0] <= OWN_TEXT_SIZE["cpu"][0]
-
-    @property
-    def own_length(self) -> int:
-        return min(self.own_text_size[1], self.model_max_length)
-
-    @property
-    def own_rows(self) -> dict[str, int]:
-        """Of each split, if there is no --dataset."""
-        to_score = self.eval_size or max(self.own_text_size[0] // 32, 16)
-        to_train = self.train_size or self.own_text_size[0]
-        return {"train": to_train, "eval": to_score * (self.do_eval and not self.eval_dataset)}
-
-    def own_rows_beside(self, tokens: int) -> int:
-        """How many make --own_text_share of the whole, beside this much of the user's text."""
-        share = self.own_text_share or 0
-        return math.ceil(tokens * share / (1 - share) / self.own_length)
-
-    def having(self, **values: Any) -> "Settings":
-        return Settings(**vars(self) | values)
-
-    def picked(self, kind: type[T]) -> T:
-        """The few that another folder needs, as its own frozen dataclass."""
-        return kind(**{each.name: getattr(self, each.name) for each in fields(cast(Any, kind))})

@@ -1,0 +1,49 @@
+"""What export will make of a stage that does not exist yet. A run asks at its start, before the slow work."""
+
+from dataclasses import replace
+
+from ..quant.plan import Plan
+from ..schemes.engines import LayerSpecs, warnings_for
+from ..storage.layout import Layout
+from ..storage.model_folder import ModelFolder
+from ..system.ranks import say, warn
+from ..system.sizes import as_size
+from . import FORMATS, format_module, refusals, usual_format
+from .checked_writing import folder_bytes
+from .coded_model import CodedModel
+
+
+def report_exports(model: ModelFolder, plan: Plan, dry_run: bool) -> None:
+    """Say which formats can hold the result, and how large it will be. Warn of what engines would not run."""
+    if not plan.is_quantized:
+        return
+    if not model.plan.is_quantized:  # or else an earlier run has warned
+        infos = model.layer_infos.items()
+        layers = {name: LayerSpecs(i.shape, plan.weights.get(name), plan.inputs.get(name), i.kind) for name, i in infos}
+        for warning in warnings_for(layers):
+            warn(warning)
+    refused = refusals(_stage_to_come(model, plan, dry_run))
+    able = [name for name in FORMATS if name not in refused]
+    say(f"export.py can write the result as --format {', '.join(able)}.")
+    if dry_run or able == ["bf16"]:
+        for reason in refused.values():
+            say(f"  {reason}")
+    if usual_format(plan) in able:
+        say(f"As {usual_format(plan)} its weights will take {as_size(expected_bytes(model, plan, dry_run))}.")
+
+
+def expected_bytes(model: ModelFolder, plan: Plan, dry_run: bool) -> int:
+    """Return the size of the weights' files in the usual format."""
+    stage = _stage_to_come(model, plan, dry_run)
+    if usual_format(plan) != "gguf":
+        return folder_bytes(stage.in_matrices)
+    gguf = format_module("gguf")
+    gguf.check(stage)
+    return gguf.file_bytes(stage)
+
+
+def _stage_to_come(model: ModelFolder, plan: Plan, dry_run: bool) -> CodedModel:
+    unchanged = {} if dry_run and model.revision else model.weights.unchanged  # a dry run fetches no weights
+    if model.untied_by(plan):
+        model = replace(model, layout=Layout(model.config_under(plan), model.access))
+    return CodedModel(model, (plan, unchanged))

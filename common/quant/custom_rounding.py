@@ -1,0 +1,84 @@
+"""Fake quantization with a script's own rounding function: another weight quantizer, or another gradient estimator.
+
+The function gets `x = weight / scale`, as float32 [groups, group_size], and `nearest`, which rounds such a tensor to
+the format's codes and has no gradient. It returns a code for each x, and autograd takes the gradient that it defines.
+The stock quantizer is, but for clipping:
+
+    def straight_through(x, nearest):
+        return nearest(x) + (x - x.detach())
+
+A finished stage stores weights whose nearest codes are the function's, so that export needs no function.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ..system.device import device
+from ..system.errors import UserError
+from .formats import Format, Spec, round_to_grid, to_values
+from .plan import Plan
+from .quantizers import as_groups, dequantize, weight_codes
+
+Rounding = Callable[[Tensor, Callable[[Tensor], Tensor]], Tensor]
+_TOLERANCE = 1e-3  # `x + (code - x).detach()` misses the code by a rounding error
+
+
+def fake_quantize_with(
+    rounding: Rounding, weight: Tensor, spec: Spec, scale: Tensor, zero_point: Tensor | None
+) -> Tensor:
+    """Return the fake-quantized weight, in its own dtype. The scale gets its gradient through `x` and the product."""
+    groups, scale, zero_point = as_groups(weight, spec, scale, zero_point)
+    codes, exact_codes = _round(rounding, groups, scale, zero_point, spec.grid)
+    codes = exact_codes + (codes - codes.detach())  # the value that is served, with the function's gradient
+    return to_values(codes, scale, zero_point, spec.grid).to(weight.dtype).view(weight.shape)
+
+
+def _round(
+    rounding: Rounding, groups: Tensor, scale: Tensor, zero_point: Tensor | None, grid: Format
+) -> tuple[Tensor, Tensor]:
+    """Return what the function gives, and the codes that are nearest to that."""
+    x = groups.float()
+    if grid.has_offset and zero_point is not None:
+        x, zero_point = x + zero_point, None
+
+    def nearest(x: Tensor) -> Tensor:
+        return round_to_grid(x.detach(), grid, zero_point)
+
+    codes = rounding(x / scale, nearest)
+    return codes, nearest(codes)
+
+
+@torch.no_grad()
+def with_custom_codes(
+    rounding: Rounding, weight: Tensor, spec: Spec, scale: Tensor, zero_point: Tensor | None
+) -> Tensor:
+    """Return the weight, moved onto the function's code wherever that is not its nearest."""
+    groups, group_scale, group_zero_point = as_groups(weight, spec, scale, zero_point)
+    codes = _round(rounding, groups, group_scale, group_zero_point, spec.grid)[1].view(weight.shape)
+    values = dequantize(codes, spec, scale, zero_point).to(weight.dtype)
+    return weight.where(weight_codes(weight, spec, scale, zero_point) == codes, values)
+
+
+def check_rounding(rounding: Rounding, plan: Plan) -> None:
+    """Try the function on each format of the plan, and refuse it if what it trains could not be served."""
+    name = f"The rounding function {getattr(rounding, '__name__', '')}".rstrip()
+    if plan.packed or not plan.weights:
+        raise UserError(f"{name} has no effect without weights to round. Give a --quant_cfg, and leave out --compress.")
+    for spec in set(plan.weights.values()):
+        x = torch.linspace(1.2 * spec.grid.lowest - 1, 1.2 * spec.grid.highest + 1, 8 * (spec.group_size or 64))
+        x = x.view(8, -1).to(device())  # eight groups, which reach past both ends of the grid
+        scale = torch.ones_like(x[:, :1])
+        with torch.no_grad():
+            codes, exact_codes = _round(rounding, x, scale, None, spec.grid)
+            _, again = _round(rounding, x, scale, None, spec.grid)
+            _, half_pruned = _round(rounding, x.where(x > 0, 0), scale, None, spec.grid)
+        if codes.shape != x.shape or not torch.allclose(codes, exact_codes, rtol=_TOLERANCE, atol=_TOLERANCE):
+            raise UserError(f"{name} must return a code of {spec} for each number. Pass its result through `nearest`.")
+        if not torch.equal(exact_codes, again):
+            raise UserError(
+                f"{name} is random, so no one model was trained. Draw numbers only if torch.is_grad_enabled()."
+            )
+        if plan.masks and half_pruned[x <= 0].any():
+            raise UserError(f"{name} would fill in the pruned weights. Let it round 0 to 0.")

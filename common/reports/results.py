@@ -1,0 +1,128 @@
+"""Present a run's results: metrics.json, its last lines on the screen, and the stage's README."""
+
+import json
+import shlex
+import statistics
+import textwrap
+from collections.abc import Collection
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any
+
+from ..system.commands import as_words, command_for
+
+_FIGURES = ("loss", "perplexity", "kl", "kl_p99", "agreement")
+_MOMENTS = ("original", "start", "final")
+_COLUMN = 52
+
+
+def add_figures(metrics: dict[str, Any], moment: str, figures: dict[str, float], datasets: Collection[str]) -> None:
+    """Enter an evaluation in metrics.json's shape. The figures of a lone data set are the pooled ones."""
+    by_dataset: dict[str, dict[str, float]] = {}
+    for key, value in figures.items():
+        dataset, _, name = key.rpartition("/")
+        by_dataset.setdefault(dataset, {})[name] = value
+    metrics[moment] = by_dataset[""]
+    for dataset in datasets:
+        if found := by_dataset.get(dataset if len(datasets) > 1 else ""):
+            metrics.setdefault("by_dataset", {}).setdefault(dataset, {})[moment] = found
+
+
+def describe_setback(began: float, ended: float, log: list[dict[str, Any]], learning_rate: float) -> str:
+    """Say that training did not lower the loss on the evaluation data, and name the likely cause."""
+    problem = (
+        f"Training did not improve the model: its loss on the evaluation data went from {began:.4g} to {ended:.4g}."
+    )
+    losses = [line["loss"] for line in log if line.get("loss") is not None]
+    if losses and statistics.median(losses[len(losses) * 3 // 4 :]) < began:
+        cause = "It is lower on the training data, so that is likely too little. Give more data, or take fewer steps."
+    else:
+        rates = f"--learning_rate ({learning_rate:g}) or --scale_learning_rate"
+        cause = f"It is no lower on the training data, so the rate is likely too high. Lower {rates}."
+    return f"{problem}\n{cause}"
+
+
+def metrics_table(metrics: dict[str, Any]) -> str:
+    def lines_of(moments: dict[str, Any]) -> list[str]:
+        return [
+            f"{name:8}" + "".join(_entry(moments[name].get(key)) for key in _FIGURES)
+            for name in _MOMENTS
+            if name in moments
+        ]
+
+    lines = []
+    if "start" in metrics:
+        lines = [f"{'':8}" + "".join(f"{key:>12}" for key in _FIGURES), *lines_of(metrics)]
+    if len(metrics.get("by_dataset", ())) > 1:
+        for name, moments in metrics["by_dataset"].items():
+            lines += [f"On {name}:", *lines_of(moments)]
+    speed = f" at {metrics['tokens_per_second']:,.0f} tokens/s" if metrics["steps"] else ""
+    cost = f"{metrics['steps']} steps{speed}; peak memory {metrics['peak_memory_gb']:.2f} GB on a rank"
+    return "\n".join([*lines, f"{cost}; {metrics['sparsity']:.1%} sparse, {metrics['quantized']:.1%} quantized"])
+
+
+def _entry(value: float | None) -> str:
+    return f"{'' if value is None else format(value, '.4f'):>12}"
+
+
+def closing_words(folder: Path, metrics: dict[str, Any]) -> str:
+    lines = ["", metrics_table(metrics), "", f"The stage is in {folder}. Next:", f"    {_export_command(folder)}"]
+    if not metrics["steps"] and (metrics["quantized"] or metrics["sparsity"]):
+        lines += [
+            "or, to train back what was lost:",
+            "    " + command_for("qad", ["--model_name_or_path", str(folder)]),
+        ]
+    if "setback" in metrics:
+        lines += ["", metrics["setback"]]
+    return "\n".join(lines)
+
+
+def _export_command(folder: Path) -> str:
+    beside = folder if folder.name else folder.resolve()
+    return command_for("export", ["--model_name_or_path", str(folder), "--output_dir", f"{beside}-export"], ranks=1)
+
+
+def stage_readme(
+    folder: Path, record: dict[str, Any], metrics: dict[str, Any], plan: str, loads: bool, why_no_picture: str | None
+) -> str:
+    """Write a stage's README. `plan` describes its layers, and `loads` says whether transformers can load it."""
+    commands = []
+    for stage in record["stages"]:
+        flags = stage["flags"]
+        given = {name: flags["unresolved"].get(name, flags.get(name)) for name in flags["given"]}
+        commands.append(f"{shlex.quote(stage['script'] + '.py')} {as_words(given)}")
+    loading = "transformers loads it as the model that was evaluated, at the original's size."
+    if not loads:
+        loading = "Only nanoqat loads it, since an ordinary model would not compute what was evaluated."
+    sections = [
+        "# A nanoqat stage\n\nThis is the output of a training or calibration run, and the input of the next.",
+        f"{loading} export.py gives the served model:\n\n{_block(_export_command(folder))}",
+        f"## How it was made\n\nFrom\n\n{_block(record['original_model'])}",
+        "by\n\n" + _block("\n".join(commands)),
+        f"## What it is\n\n{_block(plan)}",
+        "## Figures\n\nKL is from the original, in nats per token: its mean, and its 99th percentile. Agreement is the "
+        f"share of tokens where both models' first choice is the same.\n\n{_block(metrics_table(metrics))}",
+    ]
+    if "setback" in metrics:
+        sections.append(metrics["setback"])
+    sections.append(why_no_picture or "![Loss and KL over the steps, and the error of each layer](report.png)")
+    if answers := metrics.get("answers"):
+        sections += ["## Greedy answers to evaluation rows", *(_block(_side_by_side(each)) for each in answers)]
+    return "\n\n".join(sections) + "\n"
+
+
+def _block(text: str) -> str:
+    """Make a code block by indenting, so that nothing in a user's path or text can end it."""
+    return "\n".join(f"    {line}" for line in text.splitlines())
+
+
+def _side_by_side(answer: dict[str, str]) -> str:
+    """Show both models' answers in two columns. They are quoted, so that line breaks show."""
+    prompt = answer["prompt"] if len(answer["prompt"]) < 400 else "..." + answer["prompt"][-400:]
+    prompt, original, final = (
+        json.dumps(text, ensure_ascii=False) for text in (prompt, answer["original"], answer["final"])
+    )
+    left_column = ["Original:", *textwrap.wrap(original, _COLUMN)]
+    right_column = ["This stage:", *textwrap.wrap(final, _COLUMN)]
+    lines = [f"{left:{_COLUMN}} | {right}" for left, right in zip_longest(left_column, right_column, fillvalue="")]
+    return "\n".join([*textwrap.wrap(f"Prompt: {prompt}", 2 * _COLUMN), *lines])

@@ -1,0 +1,79 @@
+"""What a run says before it begins, so that a person can check it and then leave it to itself."""
+
+from ..data.own_text import OwnText
+from ..data.selection import describe_document
+from ..flags.defaults import calibration_tokens
+from ..planning.memory import MemoryOptions, Needs, Workload, describe_needs, estimate
+from ..system.device import device, kind_of
+from ..system.ranks import world_size
+from .deciding import sequence_length
+from .own_text import has_only_own_text
+from .run import Run
+
+_TOWARDS = {"labels": "the labels", "teacher": "the teacher", "original": "the original"}
+
+
+def describe_work(run: Run) -> str:
+    flags, own = run.flags, run.flags.picked(OwnText)
+    lines = [f"Teacher: {run.teacher.name}"] if run.teacher else []
+    if run.plan.is_quantized or run.plan.masks:
+        lines.append(run.describe(run.plan))
+    else:
+        lines.append("There is no --quant_cfg and the model is not quantized, so this is a plain fine-tune.")
+    if flags.target_size:
+        lines.append("A new run measures each layer's sensitivity first, and then chooses again for --target_size.")
+    if run.data.summary:
+        lines.append(run.data.summary)
+    if has_only_own_text(run):
+        size = f"{own.to_train} rows of {own.length} tokens, and {own.to_evaluate} more to evaluate on"
+        advice = (
+            " That is demo-sized: for a real run, raise --train_size or give a --dataset." if own.is_demo_sized else ""
+        )
+        lines.append(f"No --dataset, so the original model writes its own text: {size}.{advice}")
+    if flags.own_text_share:
+        uses = " and ".join(
+            use for use, is_on in (("calibration", run.calibration), ("distillation", run.teacher)) if is_on
+        )
+        lines.append(
+            f"The model's own text is up to {flags.own_text_share:.0%} of the tokens in {uses} (--own_text_share)."
+        )
+    if flags.do_train:
+        lines.append(_describe_training(run))
+    if not flags.dry_run:
+        lines.append(f"All settings are in {run.folder / 'run.json'}.")
+    return "\n".join(lines)
+
+
+def _describe_training(run: Run) -> str:
+    flags = run.flags
+    aim = f" towards {_TOWARDS[run.settings['towards']]}" if run.settings["towards"] else ""
+    steps = f"{run.steps} steps of {flags.global_batch_size} sequences, {run.training.steps_per_epoch} to an epoch"
+    rates = f"{flags.learning_rate:g}"
+    if flags.cells_a_step:
+        rates += f", {flags.cells_a_step:.2g} of a quantization step for quantized weights"
+    if run.plan.is_quantized:
+        rates += f", and {flags.scale_learning_rate:g} for the scales"
+    ending = " It ends on its best weights." if run.training.keeps_best else ""
+    return f"Training{aim}: {steps}. The peak rate is {rates}.{ending}"
+
+
+def describe_dry_run(run: Run) -> str:
+    lines = []
+    if documents := run.data.for_calibration:
+        lines.append(f"\nThe first row:\n{describe_document(documents[0], run.input.tokenizer)}\n")
+    lines.append(describe_needs(needs_of(run), run.flags.picked(MemoryOptions), run.flags.shard_size or world_size()))
+    return "\n".join([*lines, "That was --dry_run: no weights were loaded, and nothing was written to --output_dir."])
+
+
+def needs_of(run: Run) -> Needs:
+    flags = run.flags
+    longest = int(run.data.train.lengths.max()) if flags.dataset else flags.picked(OwnText).length
+    batch_size = flags.per_device_train_batch_size if flags.do_train else flags.per_device_eval_batch_size
+    to_calibrate = 0
+    if run.calibration:
+        with_own_text = round(calibration_tokens(flags, run.data) / (1 - (flags.own_text_share or 0)))
+        to_calibrate = with_own_text if run.calibration.reads_data(run.plan) else 1
+    batch_tokens = batch_size * (sequence_length(flags) or longest)
+    work = Workload(flags.shard_size or world_size(), batch_tokens, to_calibrate, run.steps, kind_of(device()))
+    teacher = run.teacher.skeleton if run.teacher else None
+    return estimate(run.input.skeleton, teacher, run.plan, flags.picked(MemoryOptions), work)

@@ -1,0 +1,122 @@
+"""What it takes to learn scales (LSQ) without changing codes by accident.
+
+Calibration chooses a layer's codes together, so that their errors cancel. A code that changes by chance adds a whole
+quantization step of error. In plain LSQ every update of a scale moves weights across rounding boundaries. Here the
+weights are rescaled with their scale, so that only the weights' own updates change codes.
+"""
+
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..model.language_model import LanguageModel
+from ..quant.formats import Spec
+from ..quant.plan import Plan, Reader
+from ..quant.quantizers import dequantize, learned_scale, weight_codes
+from ..system.compiling import run_fused
+from ..system.device import device
+from ..system.shards import local, whole
+
+_PULL = 0.9  # all the way, a weight whose code is zero would look pruned
+
+
+class _Layer(NamedTuple):
+    spec: Spec
+    weight: Tensor  # sharded, [..., N, K]
+    log_scale: Tensor  # sharded, [..., N, groups]
+    scale: Tensor  # this rank's shard
+    global_scale: Tensor | None
+
+    def rounded_scale(self) -> Tensor:
+        """Return this rank's shard of the scale that the forward pass uses."""
+        return learned_scale(self.scale, local(self.log_scale).to(self.scale.dtype), self.spec, self.global_scale)
+
+
+class WeightRescaler:
+    """Multiplies each group of weights by whatever its scale was multiplied by, which keeps `weight / scale`.
+
+    It covers scales that are sharded as their weight's rows are. Others, and those of frozen weights, move alone.
+    """
+
+    def __init__(self, model: LanguageModel) -> None:
+        self.layers: list[_Layer] = []
+        for name, layer in model.layers.items():
+            if not (layer.spec and layer.spec.scales_within_rows and f"{name}.log_scale" in model.tensors):
+                continue
+            weight = model.tensors[f"{name}.weight"]
+            scale = local(model.tensors[f"{name}.scale"])
+            global_scale = model.tensors.get(f"{name}.global_scale")
+            if global_scale is not None:  # there is one for each expert, or else one for all rows
+                global_scale = local(global_scale) if global_scale.ndim == 3 else whole(global_scale).to(scale.device)
+            if weight.requires_grad and local(weight).numel():
+                self.layers.append(_Layer(layer.spec, weight, model.tensors[f"{name}.log_scale"], scale, global_scale))
+
+    @torch.no_grad()
+    def complete_gradients(self) -> None:
+        """Add to each scale's gradient what it does to the loss through the weights that move with it.
+
+        Raising log_scale by t multiplies a weight w by exp(t), so that adds the group's sum of w * dL/dw.
+        """
+        for layer in self.layers:
+            if layer.weight.grad is None or layer.log_scale.grad is None:
+                continue
+            weights = local(layer.weight).view(layer.scale.numel(), -1)  # [groups, group_size]
+            gradients = local(layer.weight.grad).view(weights.shape)
+            local(layer.log_scale.grad).add_(run_fused(_dot, weights, gradients).view(layer.scale.shape))
+
+    @contextmanager
+    def following_scales(self) -> Iterator[None]:
+        """Rescale the weights at the end of this block, even if the script leaves its loop from within it."""
+        before = [layer.rounded_scale() for layer in self.layers]
+        try:
+            yield
+        finally:
+            for layer, old_scale in zip(self.layers, before, strict=True):
+                ratio = (layer.rounded_scale() / old_scale).view(-1, 1)  # [groups, 1]
+                local(layer.weight).view(len(ratio), -1).mul_(ratio)
+
+
+def _dot(one: Tensor, other: Tensor) -> Tensor:
+    return (one * other).sum(-1)
+
+
+def with_dithered_scales(read: Reader, plan: Plan) -> Reader:
+    """Start each `log_scale` at a random place in the range that still rounds to the calibrated scale.
+
+    A bfloat16 scale is about ten updates from the next. From the same place, none would move for a while, and then all
+    would move at once, too far. Dithered, each update moves a share of them.
+    """
+
+    def read_dithered(name: str) -> Tensor:
+        layer, _, key = name.rpartition(".")
+        if key != "log_scale":
+            return read(name)
+        scale = read(f"{layer}.scale")
+        generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+        reach = torch.finfo(scale.dtype).eps / 4 / scale.float().frexp().mantissa  # half the way to the next value
+        log_scale = (reach * (2 * torch.rand(scale.shape, generator=generator) - 1)).to(scale.dtype)
+        return log_scale.where(learned_scale(scale, log_scale, plan.weights[layer]) == scale, 0)
+
+    return read_dithered
+
+
+def pulled_towards_codes(read: Reader, plan: Plan) -> Reader:
+    """Move each weight most of the way to its code's value. The codes stay, and no weight is left clipped far out."""
+
+    def read_pulled(name: str) -> Tensor:
+        layer, _, key = name.rpartition(".")
+        weight = read(name)
+        if key != "weight" or layer not in plan.weights:
+            return weight
+        spec = plan.weights[layer]
+        weight = weight.to(device())
+        scale = read(f"{layer}.scale").to(device())
+        zero_point = None if spec.symmetric else read(f"{layer}.zero_point").to(device())
+        values = dequantize(weight_codes(weight, spec, scale, zero_point), spec, scale, zero_point)
+        return weight.float().lerp(values, _PULL).to(weight.dtype)
+
+    return read_pulled
