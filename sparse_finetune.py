@@ -38,7 +38,7 @@ def loss(
 ) -> dict[str, Tensor]:
     """Return this batch's share of the step's loss. `step_loss` and `distill_step_loss` are llm-compressor's."""
     if teacher and run.recipe.distils_at(batch.epoch):
-        target = teacher(batch, run.watched)
+        target = teacher(batch, run.watched)  # `watched`: the blocks that --block_loss_weight compares, if any
         terms = common.distillation_loss(student(batch, run.watched), target, batch, run.flags)
         distilled = (1 - run.flags.label_loss_weight) * terms["distill_loss"]
         distilled += run.flags.block_loss_weight * terms.get("block_loss", 0)

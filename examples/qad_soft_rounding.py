@@ -24,11 +24,11 @@ class Flags(common.DistillationFlags, common.StageFlags):
 
 
 def rounding(x: Tensor, nearest: Callable[[Tensor], Tensor]) -> Tensor:
-    """Return a code for each x = weight / scale, [groups, group_size]. `nearest` rounds to the format's codes."""
+    """Return a code for each x = weight / scale, [groups, group_size]. `nearest` is the stock quantizer."""
     codes = nearest(x)
-    x = x.clamp(codes - 0.5, codes + 0.5)  # for an integer grid: a clipped x gets no gradient
-    soft = (2 * (x - x.floor() - 0.5)).tanh() / 1.523  # it rises by 1 from one code to the next
-    return codes + (soft - soft.detach())  # the value of `codes`, with the gradient of `soft`
+    from_boundary = (0.5 - (x - codes).detach().abs()).clamp(min=0)  # in an integer grid's steps
+    slope = 1.313 / (2 * from_boundary).cosh() ** 2  # of a tanh that rises by 1 from one code to the next
+    return codes.detach() + slope * (codes - codes.detach())  # the same value, and the STE's gradient times `slope`
 
 
 def divergence(student_logits: Tensor, teacher_logits: Tensor) -> Tensor:
@@ -38,7 +38,7 @@ def divergence(student_logits: Tensor, teacher_logits: Tensor) -> Tensor:
 
 def loss(run: common.Run, student: common.LanguageModel, teacher: Any, batch: common.Batch) -> dict[str, Tensor]:
     """Return this batch's share of the step's loss. Both models give hidden states, and logits are made in chunks."""
-    target = teacher(batch, run.watched)
+    target = teacher(batch, run.watched)  # `watched`: the blocks that --block_loss_weight compares, if any
     return common.distillation_loss(student(batch, run.watched), target, batch, run.flags, divergence)
 
 

@@ -29,7 +29,7 @@ def divergence(student_logits: Tensor, teacher_logits: Tensor) -> Tensor:
 
 def loss(run: common.Run, student: common.LanguageModel, teacher: Any, batch: common.Batch) -> dict[str, Tensor]:
     """Return this batch's share of the step's loss. Both models give hidden states, and logits are made in chunks."""
-    target = teacher(batch, run.watched)
+    target = teacher(batch, run.watched)  # `watched`: the blocks that --block_loss_weight compares, if any
     return common.distillation_loss(student(batch, run.watched), target, batch, run.flags, divergence)
 
 

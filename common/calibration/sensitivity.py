@@ -7,14 +7,18 @@ gives them all, each with every other layer already quantized.
 
 import statistics
 
+from torch import Tensor
+
 from ..model.batch import Batch
 from ..model.language_model import LanguageModel
 from ..model.losses import distillation_loss
-from ..quant.plan import Reader
-from ..quant.quantizers import fake_quantize_weight
+from ..quant.plan import Plan, Reader
+from ..quant.quantizers import dequantize, fake_quantize_weight, weight_codes
+from ..system.device import device
 from ..system.ranks import progress_bar
 from ..system.shards import whole
 
+_PULL = 0.9  # not 1, which would make a weight whose code is 0 exactly zero, as if it were pruned
 _FLOOR = 0.1  # of the median share per weight: chance makes some small shares negative
 
 
@@ -43,3 +47,21 @@ def layer_sensitivities(
         sizes[name] = error.numel()
     typical = statistics.median(abs(shares[name]) / sizes[name] for name in shares)
     return {name: max(share, _FLOOR * typical * sizes[name]) for name, share in shares.items()}
+
+
+def pulled_towards_codes(read: Reader, plan: Plan) -> Reader:
+    """Move each weight most of the way to its code's value. The codes stay, and no weight is left clipped far out."""
+
+    def read_pulled(name: str) -> Tensor:
+        layer, _, key = name.rpartition(".")
+        weight = read(name)
+        if key != "weight" or layer not in plan.weights:
+            return weight
+        spec = plan.weights[layer]
+        weight = weight.to(device())
+        scale = read(f"{layer}.scale").to(device())
+        zero_point = None if spec.symmetric else read(f"{layer}.zero_point").to(device())
+        values = dequantize(weight_codes(weight, spec, scale, zero_point), spec, scale, zero_point)
+        return weight.float().lerp(values, _PULL).to(weight.dtype)
+
+    return read_pulled

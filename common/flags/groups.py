@@ -1,5 +1,6 @@
 """The flags, in groups. A script's own dataclass inherits the groups that it takes; a run has all."""
 
+import hashlib
 import sys
 from collections.abc import Collection
 from dataclasses import Field, dataclass, field, fields
@@ -228,6 +229,12 @@ def name_of_script(flags: ModelFlags) -> str:
     """Name the file that was run, or else the one that declares these flags."""
     file = getattr(sys.modules.get(type(flags).__module__), "__file__", None)
     return flags.script_name or (Path(file).stem if file else "notebook")
+
+
+def digest_of_script(flags: ModelFlags) -> str | None:
+    """Hash the file that `name_of_script` names, if there is one."""
+    file = sys.argv[0] if flags.script_name else getattr(sys.modules.get(type(flags).__module__), "__file__", None)
+    return hashlib.sha256(Path(file).read_bytes()).hexdigest() if file and Path(file).is_file() else None
 
 
 def output_dir_of(flags: ModelFlags) -> str:

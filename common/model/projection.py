@@ -12,7 +12,7 @@ change, so the adapter is added after the product:
     y = Qa(x) @ dequantize(W).T + x @ A.T @ B.T + bias
 """
 
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -28,8 +28,6 @@ from ..system.shards import gathered
 from .matmul import linear, needs_upcast, upcast
 
 TRAINING_ONLY = ("log_scale", "log_input_scale", "lora_A", "lora_B")  # saving folds these into the scales and weights
-# Calls a function without keeping its intermediate tensors. The backward pass calls it again to get them.
-recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
 
 
 class Projection(nn.Module):
@@ -118,7 +116,7 @@ class Projection(nn.Module):
 
     def unquantized_weight(self) -> Tensor:
         """Return mask * (W + B @ A), in the model's dtype."""
-        # FSDP2 has usually gathered and cast these already. sharding.py says when it has not.
+        # FSDP2 has usually gathered and cast these already, and then `gathered` does nothing. See sharding.py.
         weight = gathered(self.weight).to(self.dtype)
         mask = gathered(self.mask)
         if self.is_qlora:
@@ -134,12 +132,18 @@ class Projection(nn.Module):
         """Map x [..., K] to y [..., N].
 
         For experts, the tokens of `x` are sorted by expert, and `expert_ends` says where each expert's tokens end.
+
+        The backward pass needs both operands of the product. Qa(x) is always kept. FSDP2 cannot free a fake-quantized
+        weight, so keeping those would put the whole model on every rank. sharding.py therefore chooses:
+
+            one rank, without an adapter or offloading    the weight is kept
+            gradient checkpointing                        it is kept only while its block is recomputed
+            otherwise                                     the backward pass fake-quantizes it again
         """
         quantized_x = self.fake_quantized_activations(x)
         weight = self.fake_quantized_weight() if self.keeps_weight_for_backward else None  # None: `_operands` makes it
 
-        # Autograd keeps the operands of a product for the backward pass. FSDP2 cannot free a fake-quantized weight, so
-        # keeping those would put the whole model on every rank. The backward pass computes them again instead.
+        # A CPU without bfloat16 kernels multiplies float32 copies (`upcast`), which are not worth keeping either.
         operands_are_copies = (self.derives_weight and weight is None) or needs_upcast(x)
         if torch.is_grad_enabled() and operands_are_copies:
             return self._forward_recomputing(x, expert_ends, quantized_x, weight)
@@ -151,8 +155,14 @@ class Projection(nn.Module):
     def _forward_recomputing(self, x: Tensor, expert_ends: Any, quantized_x: Tensor, weight: Tensor | None) -> Tensor:
         """Do what `_forward` does, but keep no operand for the backward pass."""
         if torch.compiler.is_compiling():  # the compiler would repeat the product too, so that stays outside
-            return self._multiply(x, expert_ends, *recomputed(self._operands, quantized_x, weight))
-        return recomputed(self._forward, x, expert_ends, quantized_x, weight)  # this stops once it has the operands
+            return self._multiply(x, expert_ends, *self._recomputed(self._operands, quantized_x, weight))
+        # A recomputation ends as soon as it has all that the backward pass needs, so the product is not repeated.
+        return self._recomputed(self._forward, x, expert_ends, quantized_x, weight)
+
+    def _recomputed(self, function: Callable, *arguments: Any) -> Any:
+        """Call a function without keeping its intermediate tensors. The backward pass calls it again to get them."""
+        may_be_random = self.rounding is not None  # it must then draw the same numbers again
+        return checkpoint(function, *arguments, use_reentrant=False, preserve_rng_state=may_be_random)
 
     def _operands(self, quantized_x: Tensor, weight: Tensor | None) -> tuple[Tensor, Tensor]:
         if weight is None:

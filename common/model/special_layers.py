@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .projection import Projection, recomputed
+from .projection import Projection
 
 
 class WrappingProjection(Projection):
@@ -25,7 +25,7 @@ class WrappingProjection(Projection):
         return torch.func.functional_call(self.wrapped, parameters, (quantized_x,))
 
     def _forward_recomputing(self, x: Tensor, expert_ends: Any, quantized_x: Tensor, weight: Tensor | None) -> Tensor:
-        return recomputed(self._forward, x, expert_ends, quantized_x, weight)
+        return self._recomputed(self._forward, x, expert_ends, quantized_x, weight)
 
 
 class BareExperts(Projection):

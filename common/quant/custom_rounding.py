@@ -1,11 +1,12 @@
 """Fake quantization with a script's own rounding function: another weight quantizer, or another gradient estimator.
 
-The function gets `x = weight / scale`, as float32 [groups, group_size], and `nearest`, which rounds such a tensor to
-the format's codes and has no gradient. It returns a code for each x, and autograd takes the gradient that it defines.
-The stock quantizer is, but for clipping:
+The function gets `x = weight / scale`, as float32 [groups, group_size], and `nearest`, which is the stock quantizer: it
+rounds such a tensor to the format's codes, with the straight-through gradient where it does not clip. The function
+returns a code for each x, and autograd takes the gradient that it defines. This one halves the stock gradient:
 
-    def straight_through(x, nearest):
-        return nearest(x) + (x - x.detach())
+    def rounding(x, nearest):
+        codes = nearest(x)
+        return codes.detach() + 0.5 * (codes - codes.detach())
 
 A finished stage stores weights whose nearest codes are the function's, so that export needs no function.
 """
@@ -19,7 +20,7 @@ from ..system.device import device
 from ..system.errors import UserError
 from .formats import Format, Spec, round_to_grid, to_values
 from .plan import Plan
-from .quantizers import as_groups, dequantize, weight_codes
+from .quantizers import as_groups, dequantize, is_inside_grid, weight_codes
 
 Rounding = Callable[[Tensor, Callable[[Tensor], Tensor]], Tensor]
 _TOLERANCE = 1e-3  # `x + (code - x).detach()` misses the code by a rounding error
@@ -44,10 +45,11 @@ def _round(
         x, zero_point = x + zero_point, None
 
     def nearest(x: Tensor) -> Tensor:
-        return round_to_grid(x.detach(), grid, zero_point)
+        codes = round_to_grid(x.detach(), grid, zero_point)
+        return codes + torch.where(is_inside_grid(x.detach(), codes, grid), x - x.detach(), 0)
 
     codes = rounding(x / scale, nearest)
-    return codes, nearest(codes)
+    return codes, round_to_grid(codes.detach(), grid, zero_point)
 
 
 @torch.no_grad()
@@ -70,15 +72,18 @@ def check_rounding(rounding: Rounding, plan: Plan) -> None:
         x = torch.linspace(1.2 * spec.grid.lowest - 1, 1.2 * spec.grid.highest + 1, 8 * (spec.group_size or 64))
         x = x.view(8, -1).to(device())  # eight groups, which reach past both ends of the grid
         scale = torch.ones_like(x[:, :1])
+        half_pruned = x.where(x > 0, 0)
+        for is_training in (True, False):  # a function may tell the two apart
+            with torch.set_grad_enabled(is_training):
+                given, codes = _round(rounding, x.clone().requires_grad_(is_training), scale, None, spec.grid)
+            if given.shape != x.shape or not torch.allclose(given, codes, rtol=_TOLERANCE, atol=_TOLERANCE):
+                problem = f"{name} must return a code of {spec} for each number, in training too."
+                raise UserError(f"{problem} Pass its result through `nearest`.")
         with torch.no_grad():
-            codes, exact_codes = _round(rounding, x, scale, None, spec.grid)
             _, again = _round(rounding, x, scale, None, spec.grid)
-            _, half_pruned = _round(rounding, x.where(x > 0, 0), scale, None, spec.grid)
-        if codes.shape != x.shape or not torch.allclose(codes, exact_codes, rtol=_TOLERANCE, atol=_TOLERANCE):
-            raise UserError(f"{name} must return a code of {spec} for each number. Pass its result through `nearest`.")
-        if not torch.equal(exact_codes, again):
-            raise UserError(
-                f"{name} is random, so no one model was trained. Draw numbers only if torch.is_grad_enabled()."
-            )
-        if plan.masks and half_pruned[x <= 0].any():
+            _, of_half_pruned = _round(rounding, half_pruned, scale, None, spec.grid)
+        if not torch.equal(codes, again):
+            problem = f"{name} is random, so no one model would be trained."
+            raise UserError(f"{problem} Draw numbers only if torch.is_grad_enabled().")
+        if plan.masks and of_half_pruned[half_pruned == 0].any():
             raise UserError(f"{name} would fill in the pruned weights. Let it round 0 to 0.")

@@ -203,7 +203,7 @@ def float_step(x: Tensor, grid: Format) -> Tensor:
 
 
 def round_scale(scale: Tensor, spec: Spec, dtype: torch.dtype, global_scale: Tensor | None = None) -> Tensor:
-    """Round a scale to the nearest positive value that can be served. The float32 result is exact in `dtype`."""
+    """Round a scale's magnitude to the nearest one that can be served. The float32 result is exact in `dtype`."""
     if global_scale is not None:  # NVFP4: an FP8 number times the global scale
         return round_to_grid(scale / global_scale, E4M3).clamp(min=2.0**-9) * global_scale
     scale = scale.clamp(min=SMALLEST_SCALE)

@@ -8,6 +8,9 @@ gives the learned step size of LSQ (Esser et al., "Learned Step Size Quantizatio
     x inside the grid     1      code - x / scale
     x clipped             0      code
 
+The grid reaches half a step beyond its outermost codes. This is the gradient that autograd gives. Where the weights are
+trained too, training/learned_scales.py then moves them with their scale, which changes the scale's gradient.
+
 `weight_codes` is the one map from a weight to its codes. Training multiplies those codes back, and export packs them.
 
 Whatever the granularity, a tensor is first viewed as [groups, group_size], with scales [groups, 1]. So one small
@@ -83,12 +86,17 @@ def _backward(grad: Tensor, x: Tensor, scale: Tensor, zero_point: Tensor | None,
     if grid.has_offset and zero_point is not None:
         x = x + zero_point
     unrounded = x / scale
-    is_inside = (unrounded - codes).abs() <= _widest_step(grid) / 2  # rounding moves no value further; clipping does
+    is_inside = is_inside_grid(unrounded, codes, grid)
 
     grad_x = torch.where(is_inside, grad, 0)  # STE
     dy_dscale = torch.where(is_inside, codes - unrounded, codes)  # LSQ
     grad_scale = (grad.float() * dy_dscale).sum(-1, keepdim=True)  # [groups, 1]
     return grad_x, grad_scale
+
+
+def is_inside_grid(unrounded: Tensor, codes: Tensor, grid: Format) -> Tensor:
+    """Return where a value was rounded to its code, and not clipped. Rounding moves it by half a step at most."""
+    return (unrounded - codes).abs() <= _widest_step(grid) / 2
 
 
 def _widest_step(grid: Format) -> float:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..calibration.forward_check import check_block_by_block_forward
 from ..calibration.options import Calibration
-from ..calibration.sensitivity import layer_sensitivities
+from ..calibration.sensitivity import layer_sensitivities, pulled_towards_codes
 from ..calibration.sequential import BlockReport, calibrate_blocks, updated_plan
 from ..data.batches import attention_sink_samples, batch_by_length, calibration_samples, one_document_batches
 from ..data.own_text import OwnText
@@ -32,7 +32,6 @@ from ..storage.weights import codes_as_published
 from ..system.compiling import agree_on_compiling
 from ..system.files import json_text, read_json
 from ..system.ranks import on_main, rank, say, together, waiting_at_most, world_size
-from ..training.learned_scales import pulled_towards_codes
 from .run import Run
 
 _TOKENS_TO_PROBE = 256

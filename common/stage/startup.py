@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..exports.forecast import report_exports
-from ..flags.groups import ModelFlags
+from ..flags.groups import ModelFlags, digest_of_script
 from ..flags.resuming import check_same_batch, resumed_settings
 from ..flags.settings import Settings, settings_of
 from ..planning.memory import warn_if_disk_is_short
@@ -17,7 +17,7 @@ from ..storage.model_folder import open_model
 from ..storage.run_folder import RunFolder
 from ..system.compiling import set_compiling
 from ..system.files import read_json
-from ..system.ranks import joined, on_main, say, together
+from ..system.ranks import joined, on_main, say, together, warn
 from .calibrating import with_sensitive_formats
 from .deciding import decide
 from .own_text import with_own_text
@@ -41,6 +41,12 @@ def open_run(flags: ModelFlags, recipe: Any = None, *, towards: str | None = Non
     earlier = on_main(folder.earlier_settings)
     settings = resumed_settings(asked, earlier) if earlier else asked
 
+    script = digest_of_script(flags)
+    if earlier and script and earlier["script_sha256"] not in (None, script):
+        warn(
+            f"{asked.script_name}.py has changed since it wrote {folder.path}, so the results there are its old text's."
+        )
+
     if earlier and on_main(lambda: folder.is_finished):
         check_finished(settings, earlier, together(lambda: open_model(folder.output_dir, settings.picked(Access))))
         say(f"{folder.path} is already finished; --overwrite_output_dir would run it again.")
@@ -51,6 +57,7 @@ def open_run(flags: ModelFlags, recipe: Any = None, *, towards: str | None = Non
         check_same_batch(settings, earlier)
 
     run = decide(asked, settings, earlier, towards, recipe)
+    run.settings["script_sha256"] = script
     say(describe_work(run))
     _check_models(run, earlier)
     if settings.dry_run:

@@ -51,7 +51,7 @@ def _settings(old: dict[str, Any]) -> dict[str, Any]:
     data = {"rows": old.get("data_fingerprint"), "reader": 1 if old.get("reads_as_released", True) else 2}
     added = {"identities": identities or {"input": {_ROWS: old.get("input_fingerprint")}}, "data": data}
     added |= {"format_version": FORMAT_VERSION, "casts_kv": False, "teacher_revision": None, "named_files": {}}
-    return _UNSTATED | old | added
+    return _UNSTATED | old | added | {"script_sha256": None}
 
 
 def read_record(file: Path) -> dict[str, Any]:

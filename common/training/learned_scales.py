@@ -3,6 +3,10 @@
 Calibration chooses a layer's codes together, so that their errors cancel. A code that changes by chance adds a whole
 quantization step of error. In plain LSQ every update of a scale moves weights across rounding boundaries. Here the
 weights are rescaled with their scale, so that only the weights' own updates change codes.
+
+That adds the sum of w * dL/dw to a log-scale's gradient, which cancels LSQ's `- x / scale` term, whatever the gradient
+estimator. What is left is the true gradient at fixed codes: the group's sum of code * scale * dL/d(code * scale). Plain
+LSQ remains where the weights are frozen, as under LoRA, and for scales per tensor or block.
 """
 
 import zlib
@@ -16,12 +20,9 @@ from torch import Tensor
 from ..model.language_model import LanguageModel
 from ..quant.formats import Spec
 from ..quant.plan import Plan, Reader
-from ..quant.quantizers import dequantize, learned_scale, weight_codes
+from ..quant.quantizers import learned_scale
 from ..system.compiling import run_fused
-from ..system.device import device
 from ..system.shards import local, whole
-
-_PULL = 0.9  # all the way, a weight whose code is zero would look pruned
 
 
 class _Layer(NamedTuple):
@@ -87,8 +88,8 @@ def _dot(one: Tensor, other: Tensor) -> Tensor:
 def with_dithered_scales(read: Reader, plan: Plan) -> Reader:
     """Start each `log_scale` at a random place in the range that still rounds to the calibrated scale.
 
-    A bfloat16 scale is about ten updates from the next. From the same place, none would move for a while, and then all
-    would move at once, too far. Dithered, each update moves a share of them.
+    It takes about ten updates to move a scale to the next bfloat16 value. If all began at 0, none would move for a
+    while, and then all would move at once, too far. Dithered, each update moves a share of them.
     """
 
     def read_dithered(name: str) -> Tensor:
@@ -102,21 +103,3 @@ def with_dithered_scales(read: Reader, plan: Plan) -> Reader:
         return log_scale.where(learned_scale(scale, log_scale, plan.weights[layer]) == scale, 0)
 
     return read_dithered
-
-
-def pulled_towards_codes(read: Reader, plan: Plan) -> Reader:
-    """Move each weight most of the way to its code's value. The codes stay, and no weight is left clipped far out."""
-
-    def read_pulled(name: str) -> Tensor:
-        layer, _, key = name.rpartition(".")
-        weight = read(name)
-        if key != "weight" or layer not in plan.weights:
-            return weight
-        spec = plan.weights[layer]
-        weight = weight.to(device())
-        scale = read(f"{layer}.scale").to(device())
-        zero_point = None if spec.symmetric else read(f"{layer}.zero_point").to(device())
-        values = dequantize(weight_codes(weight, spec, scale, zero_point), spec, scale, zero_point)
-        return weight.float().lerp(values, _PULL).to(weight.dtype)
-
-    return read_pulled

@@ -105,9 +105,8 @@ def training_steps(
                 else:
                     on_main(partial(log, progress.step, {f"eval_{name}": value for name, value in figures.items()}))
                     _note_evaluation(figures, of_original, training, progress)
-                    is_new_best = (
-                        progress.best_step == progress.step and not is_at_an_end
-                    )  # the ends need no checkpoint
+                    # The start and the end need no checkpoint.
+                    is_new_best = progress.best_step == progress.step and not is_at_an_end
             agree_on_compiling()
 
             # Save. While steps are failing, routine saves pause, so that the good checkpoints are not rotated away.

@@ -57,7 +57,10 @@ class Step:
         self._maker.model.set_requires_all_reduce(self._recorded >= len(self.batches) - 1)
 
     def clip_gradients(self) -> bool:
-        """Clip the gradient's norm. Return False, on every rank alike, if the loss or a gradient is not finite."""
+        """Complete the scales' gradients (learned_scales.py), and clip the norm of all gradients.
+
+        Return False, on every rank alike, if the loss or a gradient is not finite.
+        """
         if "loss" not in self._terms or self.figures or self._recorded < len(self.batches):
             raise UserError('Call step.record({"loss": ...}) for each batch, and then step.clip_gradients() once.')
         parameters = self._maker.parameters

@@ -89,7 +89,7 @@ def test_llama_cpp_predicts_as_the_stage_does(family, settings, quant_cfg, block
     model = AutoModelForCausalLM.from_pretrained(tmp_path / "plain", dtype=torch.float32, attn_implementation="eager")
 
     assert f"llama-server --model {path}" in said.stdout
-    assert ("not the rounding of inputs (INT8 per token)" in said.stderr) == quant_cfg.endswith("_A")
+    assert ("not the rounding of activations (INT8 per token)" in said.stderr) == quant_cfg.endswith("_A")
     reader = gguf.GGUFReader(path)
     tensors = {tensor.name: tensor for tensor in reader.tensors}
     assert reader.fields["tokenizer.chat_template"].contents() == CHAT_TEMPLATE

@@ -35,7 +35,7 @@ def test_a_run_that_got_worse_ends_on_its_start_and_keeps_its_last_weights(scrip
 
 
 def test_overfitting_is_told_from_a_high_rate(llama, text, tmp_path):
-    rows = tiny.write_jsonl(tmp_path / "rows.jsonl", [{"input_ids": list(range(3, 40))}] * 4)
+    rows = tiny.write_jsonl(tmp_path / "rows.jsonl", [{"input_ids": [7, 8] * 18}] * 4)
     flags = ("--eval_dataset", text, "--max_steps", 12, "--learning_rate", 1e-2)
     said = train("qat.py", llama, rows, tmp_path / "out", *flags, "--load_best_model_at_end", "--eval_steps", 6).stdout
     assert "Give more data" in said.splitlines()[-2]

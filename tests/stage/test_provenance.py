@@ -195,3 +195,12 @@ def test_a_large_file_is_hashed_once_until_it_changes_and_the_hubs_never(tmp_pat
             assert file_digests([tmp_path / "weights"], tmp_path) == [hashlib.sha256(content).hexdigest()]
     (tmp_path / "link").symlink_to("../../blobs/" + "a" * 64)
     assert file_digests([tmp_path / "link"], tmp_path) == ["a" * 64] and len(reads) == 2
+
+
+def test_a_finished_run_says_that_its_script_has_changed(llama, text, tmp_path):
+    script = copy_of("calibrate.py", tmp_path)
+    flags = arguments(llama, text, tmp_path / "out", "--quant_cfg", "INT4_W", "--calib_algorithm", "max")
+    run(script, *flags)
+    assert "has changed" not in run(script, *flags).stderr
+    script.write_text(script.read_text() + "\n")
+    assert "mine.py has changed" in run(script, *flags).stderr

@@ -8,9 +8,10 @@ from tiny import write_jsonl
 from transformers import AutoModelForCausalLM
 
 from common import UserError
+from common.model.projection import Projection
 from common.quant.custom_rounding import check_rounding, fake_quantize_with, with_custom_codes
 from common.quant.formats import FORMATS, Spec
-from common.quant.plan import Plan
+from common.quant.plan import LayerInfo, Plan
 from common.quant.quantizers import fake_quantize_weight
 from common.quant.scale_search import find_scales
 
@@ -24,11 +25,11 @@ SPECS = [
 
 
 def straight_through(x, nearest):
-    return nearest(x) + (x - x.detach())
+    return nearest(x)
 
 
 def downwards(x, nearest):
-    return nearest(x - 0.4 - 0.1 * x.abs()) + (x - x.detach())
+    return nearest(x - 0.4 - 0.1 * x.abs())
 
 
 def weight_and_scales(spec):
@@ -46,23 +47,23 @@ def test_the_weight_that_is_stored_rounds_to_the_functions_codes(spec):
     assert not torch.equal(fake_quantize_weight(weight, spec, *scales), trained)
 
 
-@pytest.mark.parametrize("symmetric", [True, False])
-def test_the_documented_function_has_the_stock_values_and_gradients(symmetric):
-    spec = Spec("INT4", "group", 64, symmetric)
+@pytest.mark.parametrize("spec", SPECS, ids=str)
+def test_nearest_has_the_stock_values_and_gradients(spec):
     weight, scale, zero_point = weight_and_scales(spec)
     upstream = torch.randn(weight.shape, generator=torch.Generator().manual_seed(1))
     results = []
     for quantize in (fake_quantize_weight, lambda *given: fake_quantize_with(straight_through, *given)):
-        leaves = weight.float().requires_grad_(), (1.1 * scale).requires_grad_()  # nothing is clipped
+        leaves = weight.float().requires_grad_(), (0.7 * scale).requires_grad_()  # some weights are clipped
         values = quantize(leaves[0], spec, leaves[1], zero_point)
         results.append((values, *torch.autograd.grad(values, leaves, upstream)))
-    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(*results, atol=1e-4 * spec.grid.highest, rtol=1e-3)
 
 
 @pytest.mark.parametrize(
     ("rounding", "more", "words"),
     [
         (lambda x, nearest: x, {}, "must return a code"),
+        (lambda x, nearest: (x + nearest(x)) / 2 if torch.is_grad_enabled() else nearest(x), {}, "in training too"),
         (lambda x, nearest: x.round(), {}, "must return a code"),
         (lambda x, nearest: nearest(x + torch.rand_like(x) - 0.5), {}, "is random"),
         (lambda x, nearest: nearest(x + 0.6), {"masks": ["a"]}, "fill in the pruned"),
@@ -74,9 +75,22 @@ def test_a_function_whose_model_could_not_be_served_is_refused(rounding, more, w
         check_rounding(rounding, Plan(weights={"a": Spec("INT4", "group", 64)}, **more))
 
 
+def test_the_backward_pass_uses_the_codes_that_stochastic_rounding_drew():
+    layer = Projection(
+        "a", LayerInfo("linear", (8, 128), "a.weight"), Plan(weights={"a": SPECS[0]}), torch.float32, False
+    )
+    layer.weight = torch.nn.Parameter(torch.randn(8, 128, generator=torch.Generator().manual_seed(0)))
+    layer.scale = torch.nn.Parameter(torch.ones(8, 1), requires_grad=False)
+    layer.rounding = lambda x, nearest: nearest(x + torch.rand_like(x) - 0.5)
+    x = torch.eye(128, requires_grad=True)
+    weight = layer(x).T
+    weight[:, 0].sum().backward()
+    assert torch.equal(x.grad[0], weight.sum(0))
+
+
 def test_another_quantizers_codes_are_exported_and_its_checkpoint_is_not(llama, tmp_path):
     rows = write_jsonl(tmp_path / "rows.jsonl", [{"input_ids": row} for row in ROWS])
-    rounding = "lambda x, nearest: nearest(x - 0.4) + (x - x.detach())"
+    rounding = "lambda x, nearest: nearest(x - 0.4)"
     script = copy_of("qat.py", tmp_path, ("common.load_model(run)", f"common.load_model(run, {rounding})"))
     flags = ("--quant_cfg", "INT3_W", "--calib_algorithm", "max", "--eval_dataset", rows, "--bf16", "false")
     flags += ("--max_steps", 2, "--save_steps", 1, "--per_device_train_batch_size", 1)

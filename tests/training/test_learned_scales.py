@@ -12,12 +12,13 @@ from problems import SPECS, problem
 from running import metrics, run
 from stages import arguments, copy_of, differing, stage, tensors
 
+from common.calibration.sensitivity import pulled_towards_codes
 from common.quant.formats import Spec
 from common.quant.plan import Plan
 from common.quant.quantizers import fake_quantize_weight, learned_scale, weight_codes
 from common.quant.scale_search import find_scales
 from common.storage.stage_files import plan_from_json
-from common.training.learned_scales import pulled_towards_codes, with_dithered_scales
+from common.training.learned_scales import with_dithered_scales
 
 KEPT = "model.layers.0.self_attn.o_proj"
 
