@@ -4,9 +4,13 @@ BIN := .venv/bin
 
 .PHONY: demo test test-all lint gpu-check
 
+# The comparison has a seed of its own, so its text is not that by which the run chose its best weights.
 demo: .venv/installed
 	$(BIN)/python qat.py --quant_cfg INT4_W_INT8_A --output_dir out/demo
 	$(BIN)/python export.py --model_name_or_path out/demo --output_dir out/demo-export
+	$(BIN)/python calibrate.py --quant_cfg INT4_W_INT8_A --calib_algorithm max --do_eval false --output_dir out/demo-rounded
+	$(BIN)/python compare.py HuggingFaceTB/SmolLM2-135M-Instruct out/demo-rounded out/demo-export --seed 1 \
+		--output_dir out/demo-compare
 
 # Three workers keep two cores busy, since some tests mostly wait.
 test: .venv/installed-dev

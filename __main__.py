@@ -9,6 +9,7 @@
     qat               train through the quantizers, on labels
     sparse_finetune   prune, or take a pruned model, and train with the zeros kept
     export            write the model that an engine serves
+    compare           score models beside each other on your data
 
 `nanoqat qad --help` lists a stage's flags.
 """
@@ -19,7 +20,7 @@ import sys
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-STAGES = ("calibrate", "qad", "qat", "sparse_finetune", "export")
+STAGES = ("calibrate", "qad", "qat", "sparse_finetune", "export", "compare")
 
 
 def main() -> None:

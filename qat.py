@@ -1,12 +1,14 @@
 """Quantization-aware training: train through the quantizers, on the labels of your data.
 
     torchrun --nproc_per_node 8 qat.py --quant_cfg INT4_W_INT8_A
-    python qat.py --quant_cfg INT4_W --dataset my_chats.jsonl --lora --learning_rate 2e-4
+    python qat.py --quant_cfg INT4_W --dataset my_chats.jsonl --lora
     python qat.py --model_name_or_path out/calibrate --dataset my_chats.jsonl
 
 A model that is not yet quantized is calibrated first. Use this to teach the model a task while it is being
-compressed. To keep it as close as possible to what it was, use qad.py. With no --dataset there are no labels worth
-learning, so the model learns the original's predictions, on text that the original writes.
+compressed: the step, the epochs and the rate follow from the data and the model.
+
+To keep it as close as possible to what it was, use qad.py. With no --dataset there are no labels worth learning,
+so the model learns the original's predictions, on text that the original writes.
 """
 
 from __future__ import annotations
@@ -23,6 +25,11 @@ if TYPE_CHECKING:  # importing torch here would make --help wait for it
 
 @dataclass
 class Flags(common.StageFlags):
+    quantize_after: float | None = common.flag(
+        None,
+        "steps to train unquantized before calibrating; below 1, a share (default: 0.8 with --lora, from 100 steps)",
+        at_least=0,
+    )
     teacher_model: str | None = None  # no flag: `main` decides
 
 
@@ -62,7 +69,8 @@ def main(**keywords: Any) -> None:
     if towards == "original" and flags.do_train:
         flags.teacher_model = "self"
     if run := common.open_run(flags, towards=towards):  # None after --dry_run, or when already finished
-        train(run)
+        for phase in common.phases(run):  # just the run, unless quantization is delayed
+            train(phase)
 
 
 if __name__ == "__main__":

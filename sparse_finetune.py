@@ -24,7 +24,12 @@ if TYPE_CHECKING:  # importing torch here would make --help wait for it
 @dataclass
 class Flags(common.SparseTrainingFlags, common.PruningFlags, common.DistillationFlags, common.StageFlags):
     # A teacher's signal bears a higher rate than labels do, and the dense model's blocks match the student's.
-    learning_rate: float = common.flag(1e-4, "peak rate", at_least=0, when={"lora": 3e-4, "teacher_model": 5e-4})
+    learning_rate: float = common.flag(
+        None,
+        "peak rate (default: 5e-4 with a teacher, or 3e-4 with --lora too; on labels it follows the model's width)",
+        at_least=0,
+        when={"teacher_model=None": None, "lora": 3e-4, "teacher_model": 5e-4},
+    )
     block_loss_weight: float = common.flag(
         0.0,
         "weight of the relative squared error of each block's output",

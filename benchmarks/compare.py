@@ -35,7 +35,7 @@ EXPERTS |= {"hidden_size": 512, "num_attention_heads": 8, "head_dim": 64, "initi
 def parse():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("runs", nargs="*", default=["*"], help="patterns of the runs to make (default: all)")
-    parser.add_argument("--folder", type=Path, default=Path("out/compare"))
+    parser.add_argument("--folder", type=Path, default=Path("out/peers"))
     parser.add_argument("--peers_python", required=True, help="in an environment with requirements-peers.txt")
     parser.add_argument("--rates_from", type=Path, help="an earlier --folder, whose best settings replace the sweep")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")

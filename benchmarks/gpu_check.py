@@ -28,10 +28,10 @@ os.environ |= {"HF_HUB_OFFLINE": "1", "CUBLAS_WORKSPACE_CONFIG": ":4096:8"}  # l
 
 import common  # noqa: E402  # isort: skip
 
-import compare  # noqa: E402
 import tiny  # noqa: E402
 import torch  # noqa: E402
 
+from benchmarks import compare  # noqa: E402
 from common.model.attention_kernels import Boundaries, attend_by_kernel, attend_in_pieces  # noqa: E402
 from common.quant.quantizers import fake_quantize_activations, fake_quantize_weight  # noqa: E402
 from common.quant.scale_search import find_scales  # noqa: E402
@@ -162,7 +162,7 @@ def killed_and_resumed(folder):
 
 
 def step_speed(folder, method, speeds):
-    """By compare.py, in a process of its own."""
+    """By benchmarks/compare.py, in a process of its own."""
     require(method if method in ("torchao", "modelopt") else "torch")
     data = str(folder / "full.jsonl")
     flags = SimpleNamespace(folder=folder, model=str(folder / "dense"), dataset=data, eval_dataset=data, eval_size=1)

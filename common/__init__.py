@@ -20,8 +20,9 @@ __all__ = [
     *("parse_flags", "flag", "UserError", "launch", "on_main", "say", "warn"),
     *("ModelFlags", "DataFlags", "QuantizationFlags", "RunFlags", "StageFlags"),
     *("DistillationFlags", "PruningFlags", "SparseTrainingFlags"),
+    *("ComparisonFlags", "open_comparison", "score_models", "report_comparison"),
     *("open_run", "recipe_stages", "Run", "calibrate", "load_model", "load_teacher", "train", "save", "open_served"),
-    *("usual_export_format", "parameter_groups", "steps", "Step", "sample"),
+    *("usual_export_format", "parameter_groups", "phases", "steps", "Step", "sample"),
     *("Batch", "Document", "LanguageModel", "Output", "label_loss", "distillation_loss", "forward_kl"),
 ]
 

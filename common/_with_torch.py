@@ -5,7 +5,9 @@ from .model.language_model import LanguageModel, Output
 from .model.losses import distillation_loss, forward_kl, label_loss
 from .stage.calibrating import calibrate
 from .stage.chain import recipe_stages
+from .stage.comparing import open_comparison, report_comparison, score_models
 from .stage.models import load_model, load_teacher, open_served, sample, usual_export_format
+from .stage.phases import phases
 from .stage.run import Run
 from .stage.saving import save
 from .stage.startup import open_run

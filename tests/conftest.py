@@ -59,3 +59,12 @@ def much_text(tmp_path_factory):
     rng, tokenizer = random.Random(2), tiny.make_tokenizer()
     rows = [{"input_ids": tokenizer(tiny.sentence(rng, 40)).input_ids[:32]} for _ in range(1100)]
     return tiny.write_jsonl(tmp_path_factory.mktemp("data") / "much.jsonl", rows)
+
+
+@pytest.fixture(scope="session")
+def task(tmp_path_factory):
+    """Rows to train on and rows to test on. The answer is the prompt's last word."""
+    rng, folder = random.Random(0), tmp_path_factory.mktemp("task")
+    prompts = [[rng.choice(tiny.WORDS[:6]) for _ in range(rng.randint(2, 5))] for _ in range(340)]
+    rows = [{"prompt": " ".join(words), "completion": words[-1]} for words in prompts]
+    return tiny.write_jsonl(folder / "train.jsonl", rows[:300]), tiny.write_jsonl(folder / "test.jsonl", rows[300:])

@@ -19,7 +19,7 @@ import common
 from common.reports.picture import draw_report
 from common.system.errors import EXTRAS
 
-STAGES = ["calibrate", "qat", "qad", "sparse_finetune", "export"]
+STAGES = ["calibrate", "qat", "qad", "sparse_finetune", "export", "compare"]
 
 
 def call(*command, cwd, ok=True, **env):
@@ -83,13 +83,15 @@ def test_messages_name_the_extras_that_there_are():
     assert set(EXTRAS.values()) == {(extra, needed) for extra in declared for needed in declared[extra]}
 
 
-def test_the_readmes_commands_run(llama, tmp_path):
+def test_the_readmes_commands_run(llama, task, tmp_path):
     """As they stand, but on 2 ranks and a tiny model, which is put where the default model's name points."""
     lines = (ROOT / "README.md").read_text().splitlines()
     commands = [shlex.split(line, comments=True) for line in lines if re.match(r"    (torchrun|python) ", line)]
     assert len(commands) >= 3
     shutil.copytree(llama, tmp_path / common.ModelFlags.model_name_or_path)
     tiny.write_jsonl(tmp_path / "my_text.jsonl", [{"text": "the cat sat on the mat. " * 9 + str(n)} for n in range(60)])
+    for file in task:
+        (tmp_path / file.name).write_text("".join(file.read_text().splitlines(True)[:8]))
     for command in commands:
         script = next(index for index, word in enumerate(command) if word.endswith(".py"))
         eager = ("--torch_compile", "false") * (command[script] != "export.py")

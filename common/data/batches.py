@@ -18,7 +18,6 @@ from ..system.ranks import rank, world_size
 from .selection import Data, Documents
 
 _OPEN_SEQUENCES = 32
-_OPENING_TOKENS = 24  # of a plain text, as a prompt
 _CALIBRATION_TOKENS_PER_BATCH = 2048
 _TOKENS_PER_SINK_TOKEN = 16  # attention sink samples add one token for this many of the ordinary samples
 
@@ -119,15 +118,10 @@ def evaluation_batches(documents: Documents, sequence_length: int | None, batch_
     return [make_batch([[documents[index] for index in sequence] for sequence in batch]) for batch in mine]
 
 
-def prompts_to_show(documents: Documents, wanted: int) -> list[list[int]]:
-    """Take prompts from each data set in turn: what precedes a document's first label, or else its opening."""
+def documents_to_show(documents: Documents, wanted: int) -> list[Document]:
+    """Take documents from each data set in turn."""
     in_turn = chain.from_iterable(zip_longest(*(indices[:wanted] for indices in documents.by_source.values())))
-    prompts = []
-    for index in [index for index in in_turn if index is not None][:wanted]:
-        document = documents[index]
-        opening = document.ids[: min(len(document.ids) // 2, _OPENING_TOKENS)]
-        prompts.append((document.prompt if len(document.prompt) > 1 else opening).tolist())
-    return prompts
+    return [documents[index] for index in in_turn if index is not None][:wanted]
 
 
 def one_document_batches(samples: list[np.ndarray]) -> list[Batch]:

@@ -26,7 +26,7 @@ from .groups import (
 from .other_tools import explain_unknown
 
 _PATHS = {"model_name_or_path", "original_model", "teacher_model", "output_dir", "cache_dir", "resume_from_checkpoint"}
-_PATHS |= {"dataset", "eval_dataset", "quant_cfg", "recipe"}
+_PATHS |= {"dataset", "eval_dataset", "quant_cfg", "recipe", "models"}
 Flags = TypeVar("Flags", bound=ModelFlags)
 
 
@@ -80,6 +80,8 @@ def _parse(flags_class: type, arguments: list[str], origin: str) -> dict[str, An
             groups[title] = parser.add_argument_group(title)
         _add_flag(groups[title], field, hints[name], shown=name in own)
 
+    if "models" in own and arguments and not arguments[0].startswith("-"):
+        arguments = ["--models", *arguments]
     values, unknown = parser.parse_known_args(arguments)
     if unknown:
         raise UserError(explain_unknown(unknown, list(own), origin))

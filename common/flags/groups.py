@@ -1,5 +1,6 @@
 """The flags, in groups. A script's own dataclass inherits the groups that it takes; a run has all."""
 
+import copy
 import hashlib
 import sys
 from collections.abc import Collection
@@ -127,11 +128,14 @@ class TrainingFlags:
 
     do_train: bool = flag(True, "false calibrates, evaluates and saves")
     max_steps: int = flag(-1, "optimizer steps; if positive, it overrides --num_train_epochs", at_least=-1)
-    num_train_epochs: float = flag(1.0, "passes over the data", at_least=0)
+    num_train_epochs: float = flag(
+        1.0, "passes over the data; on labels, the default is 30 / rows^(1/4), from 1 to 10", at_least=0
+    )
     # A step of an adapter moves the merged weight about a tenth as far as a step of its own.
     learning_rate: float = flag(
         1e-5,
-        "peak rate; where the original teaches, quantized weights by default take a share of a quantization step",
+        "peak rate. Unless it is given, a run on labels takes one from the model's width, and quantized weights that "
+        "learn from the original take a share of a quantization step",
         at_least=0,
         when={"lora": 3e-4, "teacher_model": 3e-5},
     )
@@ -139,7 +143,9 @@ class TrainingFlags:
         5e-4, "peak rate of the scales' logarithms, or 0.0064 / 2^bits for integers; 0 freezes them", at_least=0
     )
     lr_scheduler_type: str = flag("linear", "how the rates fall", choices=SCHEDULES)
-    warmup_steps: float = flag(0.0, "steps of warm-up; below 1, a share of all steps", at_least=0)
+    warmup_steps: float = flag(
+        0.0, "steps of warm-up; below 1, a share of all steps; on labels, by default 0.05", at_least=0
+    )
     weight_decay: float = flag(0.0, "AdamW's decay, on matrices only", at_least=0)
     adam_beta1: float = flag(0.9, "decay of AdamW's first moment", at_least=0)
     adam_beta2: float = flag(0.999, "decay of AdamW's second moment", at_least=0)
@@ -151,7 +157,11 @@ class TrainingFlags:
         at_least=0,
         when={"teacher_model": 0.0},
     )
-    per_device_train_batch_size: int = flag(4, "sequences that a rank trains on at once", at_least=1)
+    per_device_train_batch_size: int = flag(
+        4,
+        "sequences that a rank trains on at once; on labels, the data sizes the step unless this is given",
+        at_least=1,
+    )
     gradient_accumulation_steps: int = flag(1, "such batches in a step", at_least=1)
     gradient_checkpointing: bool | None = flag(None, "recompute blocks in backward (default: from 1B parameters)")
     lora: bool = flag(False, "train a low-rank adapter, and freeze the weights")
@@ -171,7 +181,8 @@ class ProgressFlags:
     save_total_limit: int = flag(2, "checkpoints to keep; 0 keeps all", at_least=0)
     load_best_model_at_end: bool | None = flag(
         None,
-        "true ends on the best weights, false on the last (default: the better of start and end; true on own text)",
+        "true ends on the best weights, false on the last (default: true on own text or repeated labels; else the "
+        "better of start and end)",
     )
     resume_from_checkpoint: str | None = flag(None, "a checkpoint to go on from (default: the newest in --output_dir)")
     report_to: list[str] = flag([], "also log to these", choices=["none", "tensorboard", "wandb"])
@@ -219,6 +230,33 @@ class SparseTrainingFlags:
 @dataclass
 class StageFlags(ProgressFlags, TrainingFlags, RunFlags, QuantizationFlags, DataFlags, ModelFlags):
     """What every script that trains takes."""
+
+
+def _as_in_a_stage(name: str) -> Any:
+    """Declare a flag that is the same as the one of this name in StageFlags."""
+    return copy.copy(StageFlags.__dataclass_fields__[name])
+
+
+@dataclass
+class ComparisonFlags(ModelFlags):
+    """Comparing"""
+
+    models: list[str] = flag([], "the models; they may also come first, without a flag")
+    dataset: list[str] = flag([], "hub names, files, folders or globs; without one the first model writes text")
+    dataset_split: str | None = flag(None, "the split to evaluate on")
+    eval_size: int = flag(0, "the first rows of each --dataset to use; 0 is all", at_least=0)
+    max_new_tokens: int = flag(0, "a longer answer never ends; 0 is twice the longest expected, and 16", at_least=0)
+    dataset_config: str | None = _as_in_a_stage("dataset_config")
+    columns: list[str] = _as_in_a_stage("columns")
+    encoding: str | None = _as_in_a_stage("encoding")
+    model_max_length: int = _as_in_a_stage("model_max_length")
+    per_device_eval_batch_size: int = _as_in_a_stage("per_device_eval_batch_size")
+    seed: int = _as_in_a_stage("seed")
+    torch_compile: bool = _as_in_a_stage("torch_compile")
+    shard_size: int = _as_in_a_stage("shard_size")
+    cpu_offload: bool = _as_in_a_stage("cpu_offload")
+    model_name_or_path: str = ""  # these two are not its flags
+    original_model: str | None = None
 
 
 def documented_fields(flags_class: type) -> dict[str, Field]:

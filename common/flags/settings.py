@@ -19,7 +19,8 @@ from .groups import (
 
 T = TypeVar("T")
 # A run stores these and keeps them in a resume, though its script may have no such flag.
-DECIDED = ("global_batch_size", "teacher_model", "own_text_size", "sized_rules", "cells_a_step", "casts_kv")
+DECIDED = ["global_batch_size", "packed_length", "teacher_model", "own_text_size"]
+DECIDED += ["sized_rules", "cells_a_step", "casts_kv"]
 _ONLY_WITH = {
     "lora": ["lora_rank", "lora_alpha", "lora_target_modules"],
     "teacher_model": ["temperature", "label_loss_weight", "block_loss_weight"],
@@ -39,7 +40,10 @@ class Settings(SparseTrainingFlags, PruningFlags, DistillationFlags, StageFlags)
     set_explicitly: frozenset[str] = frozenset()  # by the user, a recipe or a statement of the script
     chosen: frozenset[str] = frozenset()  # those, and those with a default of the script's own
     global_batch_size: int = 0
+    packed_length: int | None = None  # of a training sequence, if less than --model_max_length; a longer row goes alone
     own_text_size: Sequence[int] = ()  # documents, and tokens in each
+    quantize_after: float | None = None  # qat.py's flag. Once decided, it is a number of steps
+    max_new_tokens: int = 0  # compare.py's flag
     casts_kv: bool = False  # keys and values keep a scale of 1
     sized_rules: dict[str, Any] | None = None  # what --target_size chose
     cells_a_step: float | None = None  # the peak rate of quantized weights, as a share of their quantization step

@@ -33,6 +33,11 @@ class Document:
         """The tokens before the first one that is learned. In a plain text, that is just one token."""
         return self.ids[: np.argmax(self.labels != IGNORED)]
 
+    @property
+    def has_answer(self) -> bool:
+        """Whether it has a prompt and an answer to it, unlike a plain text."""
+        return len(self.prompt) > 1
+
     def with_answer(self, answer: Sequence[int]) -> "Document":
         """Return a document with the same prompt, followed by `answer` as the tokens to learn."""
         ids = np.array([*self.prompt, *answer], np.int64)

@@ -11,9 +11,14 @@ from typing import Any
 
 from ..system.commands import as_words, command_for
 
-_FIGURES = ("loss", "perplexity", "kl", "kl_p99", "agreement")
+_ON_THE_DATA = ("loss", "perplexity", "exact")
+_FROM_THE_ORIGINAL = ("kl", "kl_p99", "agreement")
+# The flags that say which rows a run reads, and how.
+_DATA_FLAGS = ["dataset", "dataset_weights", "dataset_config", "dataset_split", "eval_dataset", "eval_split"]
+_DATA_FLAGS += ["columns", "encoding", "train_size", "eval_size", "model_max_length", "streaming", "cache_dir"]
+_STEPS_OF_A_STREAM = 1000
 _MOMENTS = ("original", "start", "final")
-_COLUMN = 52
+_WIDTH = 108
 
 
 def add_figures(metrics: dict[str, Any], moment: str, figures: dict[str, float], datasets: Collection[str]) -> None:
@@ -42,17 +47,26 @@ def describe_setback(began: float, ended: float, log: list[dict[str, Any]], lear
     return f"{problem}\n{cause}"
 
 
-def metrics_table(metrics: dict[str, Any]) -> str:
+def metrics_table(metrics: dict[str, Any], settings: dict[str, Any]) -> str:
+    """Tabulate the figures. A run that learns from labels is meant to leave the original, so its KL is left out."""
+    is_fine_tune = metrics["steps"] and settings["towards"] == "labels"
+    columns = [*_ON_THE_DATA, *([] if is_fine_tune else _FROM_THE_ORIGINAL)]
+    columns = [name for name in columns if name != "exact" or name in metrics.get("start", ())]
+
     def lines_of(moments: dict[str, Any]) -> list[str]:
         return [
-            f"{name:8}" + "".join(_entry(moments[name].get(key)) for key in _FIGURES)
+            f"{name:8}" + "".join(_entry(moments[name].get(key)) for key in columns)
             for name in _MOMENTS
             if name in moments
         ]
 
     lines = []
     if "start" in metrics:
-        lines = [f"{'':8}" + "".join(f"{key:>12}" for key in _FIGURES), *lines_of(metrics)]
+        lines = [f"{'':8}" + "".join(f"{key:>12}" for key in columns), *lines_of(metrics)]
+    if "start" in metrics and settings.get("quantize_after"):
+        lines.append(f"`start` is the model as it was calibrated after {settings['quantize_after']} unquantized steps.")
+    if "exact" in columns:
+        lines.append("`exact` is the share of the evaluation rows whose greedy answer is the expected one.")
     if len(metrics.get("by_dataset", ())) > 1:
         for name, moments in metrics["by_dataset"].items():
             lines += [f"On {name}:", *lines_of(moments)]
@@ -65,16 +79,26 @@ def _entry(value: float | None) -> str:
     return f"{'' if value is None else format(value, '.4f'):>12}"
 
 
-def closing_words(folder: Path, metrics: dict[str, Any]) -> str:
-    lines = ["", metrics_table(metrics), "", f"The stage is in {folder}. Next:", f"    {_export_command(folder)}"]
+def closing_words(folder: Path, metrics: dict[str, Any], settings: dict[str, Any]) -> str:
+    """Return the figures and the next command. `settings` are those of run.json."""
+    lines = ["", metrics_table(metrics, settings), ""]
+    lines += [f"The stage is in {folder}. Next:", f"    {_export_command(folder)}"]
     if not metrics["steps"] and (metrics["quantized"] or metrics["sparsity"]):
-        lines += [
-            "or, to train back what was lost:",
-            "    " + command_for("qad", ["--model_name_or_path", str(folder)]),
-        ]
-    if "setback" in metrics:
-        lines += ["", metrics["setback"]]
+        lines += ["or, to train back what was lost:", f"    {_distillation_command(folder, settings)}"]
+    for note in _notes(metrics):
+        lines += ["", note]
     return "\n".join(lines)
+
+
+def _notes(metrics: dict[str, Any]) -> list[str]:
+    return [metrics[key] for key in ("dropped_steps", "setback") if key in metrics]
+
+
+def _distillation_command(folder: Path, settings: dict[str, Any]) -> str:
+    data = {name: settings[name] for name in _DATA_FLAGS if name in settings["given"]}
+    if data.get("streaming"):
+        data["max_steps"] = _STEPS_OF_A_STREAM
+    return command_for("qad", ["--model_name_or_path", str(folder), *shlex.split(as_words(data))])
 
 
 def _export_command(folder: Path) -> str:
@@ -86,6 +110,7 @@ def stage_readme(
     folder: Path, record: dict[str, Any], metrics: dict[str, Any], plan: str, loads: bool, why_no_picture: str | None
 ) -> str:
     """Write a stage's README. `plan` describes its layers, and `loads` says whether transformers can load it."""
+    settings = record["stages"][-1]["flags"]
     commands = []
     for stage in record["stages"]:
         flags = stage["flags"]
@@ -101,10 +126,10 @@ def stage_readme(
         "by\n\n" + _block("\n".join(commands)),
         f"## What it is\n\n{_block(plan)}",
         "## Figures\n\nKL is from the original, in nats per token: its mean, and its 99th percentile. Agreement is the "
-        f"share of tokens where both models' first choice is the same.\n\n{_block(metrics_table(metrics))}",
+        "share of tokens where both models' first choice is the same. After training on labels, these two are only in "
+        f"metrics.json, since that is meant to change the model.\n\n{_block(metrics_table(metrics, settings))}",
     ]
-    if "setback" in metrics:
-        sections.append(metrics["setback"])
+    sections += _notes(metrics)
     sections.append(why_no_picture or "![Loss and KL over the steps, and the error of each layer](report.png)")
     if answers := metrics.get("answers"):
         sections += ["## Greedy answers to evaluation rows", *(_block(_side_by_side(each)) for each in answers)]
@@ -117,12 +142,11 @@ def _block(text: str) -> str:
 
 
 def _side_by_side(answer: dict[str, str]) -> str:
-    """Show both models' answers in two columns. They are quoted, so that line breaks show."""
+    """Show the answers in columns, after the expected one. They are quoted, so that line breaks show."""
     prompt = answer["prompt"] if len(answer["prompt"]) < 400 else "..." + answer["prompt"][-400:]
-    prompt, original, final = (
-        json.dumps(text, ensure_ascii=False) for text in (prompt, answer["original"], answer["final"])
-    )
-    left_column = ["Original:", *textwrap.wrap(original, _COLUMN)]
-    right_column = ["This stage:", *textwrap.wrap(final, _COLUMN)]
-    lines = [f"{left:{_COLUMN}} | {right}" for left, right in zip_longest(left_column, right_column, fillvalue="")]
-    return "\n".join([*textwrap.wrap(f"Prompt: {prompt}", 2 * _COLUMN), *lines])
+    titles = {"expected": "Expected:", "original": "Original:", "final": "This stage:"}
+    shown = [key for key in titles if key in answer]
+    width = _WIDTH // len(shown) - 2
+    columns = [[titles[key], *textwrap.wrap(json.dumps(answer[key], ensure_ascii=False), width)] for key in shown]
+    lines = [" | ".join(f"{part:{width}}" for part in line).rstrip() for line in zip_longest(*columns, fillvalue="")]
+    return "\n".join([*textwrap.wrap(f"Prompt: {json.dumps(prompt, ensure_ascii=False)}", _WIDTH), *lines])

@@ -57,7 +57,7 @@ def calibrate(run: Run) -> None:
 
 
 def _write_blocks(run: Run, calibration: Calibration) -> None:
-    source, layers = run.input, run.input.layer_infos
+    source, layers = run.fine_tuned or run.input, run.input.layer_infos
     plan = replace(run.plan, packed=False, adapter=None)
     read = with_fresh_tensors(source.read, source.plan, plan, layers, run.flags.seed)
     on_main(lambda: check_block_by_block_forward(empty_model(run.config, source.access), plan, read))
@@ -81,7 +81,7 @@ def _write_blocks(run: Run, calibration: Calibration) -> None:
 
     def is_as_it_came(name: str, tensor: Tensor) -> bool:
         is_plain = name.endswith(".weight") and not (run.plan.packed or source.plan.packed)
-        return is_plain and torch.equal(source.read(name), tensor.cpu())
+        return is_plain and torch.equal(run.input.read(name), tensor.cpu())
 
     def write(block: int | None, tensors: dict[str, Tensor], report: BlockReport) -> None:
         planned = as_planned(tensors.__getitem__, updated_plan(run.plan, report), layers)

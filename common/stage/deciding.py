@@ -14,7 +14,7 @@ from ..data.batches import TrainingSequences
 from ..data.own_text import OwnText
 from ..data.rows import added_prefix
 from ..data.selection import Data
-from ..flags import defaults
+from ..flags import defaults, schedule
 from ..flags.settings import DECIDED, Settings
 from ..model.architecture import text_size
 from ..planning.layers import Lora, Quantization, make_plan
@@ -63,8 +63,18 @@ def decide(asked: Settings, flags: Settings, earlier: dict[str, Any] | None, tow
 
     flags = defaults.for_calibration(flags, model, plan, scheme, data, pruning.is_gradual)
     calibration = _calibration(flags, model, plan, [] if pruning.is_gradual else to_prune)
+    if towards == "labels" or flags.learning_rate is None:  # a script may leave the rate to that schedule
+        flags, rules = schedule.for_labels(flags, model, data)
+        if rules and flags.do_train:
+            say("\n  ".join(["Defaults for learning from labels:", *rules]))
     flags = defaults.for_data(flags, plan, data, calibrates_on_text=bool(calibration and calibration.reads_data(plan)))
-    training = _training(flags, data, plan, to_prune)
+    steps, steps_per_epoch = _length(flags, data)
+    if towards == "labels":
+        flags = schedule.for_length(flags, steps, steps_per_epoch)
+    training = _training(flags, steps, steps_per_epoch, plan, to_prune)
+    if "quantize_after" in flags.taken:
+        can_delay = bool(calibration and not (plan.packed or model.already_on_their_grid(plan)))
+        flags = schedule.with_delay(flags, training.steps, can_delay)
     flags = defaults.for_rates(flags, model, plan, training.steps, towards)
 
     used = {name: getattr(flags, name) for name in (*flags.taken, *DECIDED)}
@@ -126,14 +136,14 @@ def training_sequences(flags: Settings, data: Data) -> TrainingSequences:
     """Return the order of the training data. Own text is mixed in only where a teacher says what to learn from it."""
     own = flags.picked(OwnText)
     count = own.beside(int(data.train.lengths.sum())) if flags.teacher_model else 0
-    return TrainingSequences(
-        data, flags.seed, sequence_length(flags), flags.global_batch_size, np.full(count, own.length)
-    )
+    length = sequence_length(flags) and (flags.packed_length or flags.model_max_length)
+    return TrainingSequences(data, flags.seed, length, flags.global_batch_size, np.full(count, own.length))
 
 
-def _training(flags: Settings, data: Data, plan: Plan, to_prune: list[str]) -> Training:
+def _length(flags: Settings, data: Data) -> tuple[int, int]:
+    """Return the steps of the run, and of one epoch."""
     if not flags.do_train:
-        return Training(steps=0)
+        return 0, 1
     if flags.streaming:
         steps_per_epoch = flags.max_steps
     elif flags.dataset:
@@ -141,6 +151,12 @@ def _training(flags: Settings, data: Data, plan: Plan, to_prune: list[str]) -> T
     else:
         steps_per_epoch = math.ceil(flags.picked(OwnText).to_train / flags.global_batch_size)
     steps = flags.max_steps if flags.max_steps > 0 else math.ceil(flags.num_train_epochs * steps_per_epoch)
+    return steps, steps_per_epoch
+
+
+def _training(flags: Settings, steps: int, steps_per_epoch: int, plan: Plan, to_prune: list[str]) -> Training:
+    if not steps:
+        return Training(steps=0)
     keeps_best = bool(flags.load_best_model_at_end)
     return Training(
         steps=steps,

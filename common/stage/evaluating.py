@@ -2,24 +2,29 @@
 
 import gc
 from dataclasses import replace
+from functools import partial
 
-from ..data.batches import evaluation_batches, prompts_to_show
+from ..data.batches import documents_to_show, evaluation_batches
+from ..model.batch import Document
 from ..model.language_model import LanguageModel
+from ..model.sampling import Sampling
 from ..model.sharding import LoadOptions
-from ..system.ranks import is_main, on_main, world_size
+from ..system.ranks import world_size
 from ..training.evaluation import Evaluator, Figures, Loss, evaluate_loss
+from .answers import Question, decoded, greedy_answers, question_in, room_to_answer
 from .deciding import sequence_length
-from .models import sample
 from .run import Run
 
-_ANSWER_TOKENS = 32
+_OPENING_TOKENS = 24  # of a plain text, as a prompt
+_CONTINUATION_TOKENS = 32
 
 
 class Evaluation:
     def __init__(self, run: Run, model: LanguageModel, teacher: LanguageModel | None, objective: Loss | None) -> None:
         self.run, self.model, self.objective = run, model, objective
         self.original = teacher if run.teacher is run.original else None  # or else it is loaded when it is needed
-        self.prompts = prompts_to_show(run.data.eval, run.flags.eval_answers)
+        self.questions = list(map(_question_or_opening, documents_to_show(run.data.eval, run.flags.eval_answers)))
+        self.has_data = bool(run.flags.dataset or run.flags.eval_dataset)
         self.original_answers: list[str] = []
         tokens_per_rank = int(run.data.eval.lengths.sum()) / world_size()
         self.evaluator = Evaluator(model, self._load_original, tokens_per_rank if run.steps else None)
@@ -30,6 +35,9 @@ class Evaluation:
         batches = evaluation_batches(documents, sequence_length(run.flags), run.flags.per_device_eval_batch_size)
         figures, of_original = self.evaluator.measure(batches, list(documents.by_source))
         gc.collect()  # FSDP2's reference cycles would keep the original
+        if not self.has_data:  # sampled answers are not ones to expect
+            figures.pop("exact", None)
+            of_original.pop("exact", None)
         if self.objective:
             last_epoch = (run.steps - 1) / run.training.steps_per_epoch  # a loss may change with the epoch
             batches = [replace(batch, epoch=last_epoch) for batch in batches]
@@ -37,12 +45,16 @@ class Evaluation:
         return figures, of_original
 
     def answers(self) -> list[dict[str, str]]:
-        """Return both models' greedy answers."""
-        if self.prompts and not self.original_answers:  # the run resumed after its last evaluation
+        """Return both models' greedy answers, and the expected one if the row has one."""
+        if self.questions and not self.original_answers:  # the run resumed after its last evaluation
             self._load_original()
-        prompts = map(self.run.input.tokenizer.decode, self.prompts)
-        texts = zip(prompts, self.original_answers, self._answers_of(self.model), strict=True)
-        return [{"prompt": prompt, "original": original, "final": final} for prompt, original, final in texts]
+        decode = partial(decoded, tokenizer=self.run.input.tokenizer)
+        shown = []
+        texts = zip(self.questions, self.original_answers, self._answers_of(self.model), strict=True)
+        for question, original, final in texts:
+            expected = {"expected": decode(question.expected)} if question.expected and self.has_data else {}
+            shown.append({"prompt": decode(question.prompt), **expected, "original": original, "final": final})
+        return shown
 
     def _load_original(self) -> LanguageModel:
         original = self.original or self.run.original.load_frozen(self.run.flags.picked(LoadOptions))
@@ -50,7 +62,16 @@ class Evaluation:
         return original
 
     def _answers_of(self, model: LanguageModel) -> list[str]:
-        if not self.prompts:
+        if not self.questions:
             return []
-        answers = sample(self.run, model, self.prompts if is_main() else [], _ANSWER_TOKENS, temperature=0)
-        return on_main(lambda: list(map(self.run.input.tokenizer.decode, answers)))
+        source, flags = self.run.input, self.run.flags
+        room = max(room_to_answer(self.questions) if self.has_data else 0, _CONTINUATION_TOKENS)
+        sampling = Sampling(room, flags.model_max_length, 0, source.stop_tokens, len(source.tokenizer))
+        prompts = [question.prompt for question in self.questions]
+        answers = greedy_answers(model, prompts, sampling, flags.per_device_eval_batch_size * flags.model_max_length)
+        return [decoded(answer, source.tokenizer) for answer in answers]
+
+
+def _question_or_opening(document: Document) -> Question:
+    opening = document.ids[: min(len(document.ids) // 2, _OPENING_TOKENS)]
+    return question_in(document) or Question(opening.tolist(), [])

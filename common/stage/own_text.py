@@ -3,6 +3,7 @@
 import gc
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from ..data.own_prompts import Prompts
 from ..data.own_text import OwnText, write_own_text
@@ -11,6 +12,7 @@ from ..flags.defaults import calibration_tokens
 from ..flags.settings import Settings
 from ..model.sharding import LoadOptions
 from ..storage.identity import digest_of
+from ..storage.model_folder import ModelFolder
 from ..system.files import cache_folder, write_text
 from ..system.ranks import on_main
 from .provenance import read_data
@@ -53,27 +55,25 @@ def with_own_text(run: Run) -> Run:
 
 
 def _own_text_files(run: Run, counts: dict[str, int]) -> dict[str, str]:
-    """Return a JSON Lines file for each split that has documents. It is sampled unless the run or the cache has it."""
-    flags, tokenizer, length = run.flags, run.input.tokenizer, run.flags.picked(OwnText).length
-    key = [
-        on_main(lambda: run.original.identity),
-        run.original.config.dtype,
-        flags.seed,
-        length,
-        tokenizer.chat_template,
-    ]
-    cache = cache_folder(flags.cache_dir) / "own-text" / digest_of(key)[:24]
+    """Return a JSON Lines file for each split that has documents. The run keeps its own copy, for a resume."""
     kept = {split: run.folder / "own-text" / f"{split}.jsonl" for split in counts if counts[split]}
-    cached = {split: cache / f"{split}-{counts[split]}.jsonl" for split in kept}
+    missing = on_main(lambda: {split: counts[split] for split in kept if not kept[split].exists()})
+    for split, file in sampled_files(run.original, run.flags, missing).items():
+        on_main(partial(run.output.write_text, f"own-text/{split}.jsonl", on_main(file.read_text)))
+    return {split: str(path) for split, path in kept.items()}
 
-    not_kept = on_main(lambda: [split for split in kept if not kept[split].exists()])
-    if missing := on_main(lambda: {split: counts[split] for split in not_kept if not cached[split].exists()}):
-        original = run.original.load_frozen(flags.picked(LoadOptions))
-        texts = write_own_text(original, Prompts(tokenizer, length), missing, flags.seed)
-        del original
-        gc.collect()  # FSDP2's reference cycles would keep the model
+
+def sampled_files(source: ModelFolder, flags: Settings, counts: dict[str, int]) -> dict[str, Path]:
+    """Return a file in the cache for each split, with this many documents. The model writes what is missing."""
+    tokenizer, length = source.tokenizer, flags.picked(OwnText).length
+    key = [on_main(lambda: source.identity), source.config.dtype, flags.seed, length, tokenizer.chat_template]
+    cache = cache_folder(flags.cache_dir) / "own-text" / digest_of(key)[:24]
+    cached = {split: cache / f"{split}-{counts[split]}.jsonl" for split in counts}
+    if missing := on_main(lambda: {split: counts[split] for split in counts if not cached[split].exists()}):
+        model = source.load_frozen(flags.picked(LoadOptions))
+        texts = write_own_text(model, Prompts(tokenizer, length), missing, flags.seed)
+        del model
+        gc.collect()  # FSDP2's reference cycles would keep it
         for split in missing:
             on_main(partial(write_text, cached[split], texts[split]))
-    for split in not_kept:
-        on_main(partial(run.output.write_text, f"own-text/{split}.jsonl", on_main(cached[split].read_text)))
-    return {split: str(path) for split, path in kept.items()}
+    return cached

@@ -33,6 +33,7 @@ class Run:
     training: Training
     settings: dict[str, Any]  # run.json, without the plan
     checkpoint: Path | None = None  # to resume from
+    fine_tuned: ModelFolder | None = None  # what is calibrated in place of the input, after --quantize_after
     metrics: dict[str, Any] = field(default_factory=lambda: {"steps": 0})  # the one thing that the run adds to
 
     @property

@@ -24,6 +24,8 @@ from .run import Run
 
 def save(run: Run, model: LanguageModel) -> None:
     """Write the finished stage. Its files appear together, and last nanoqat.json, which marks it as finished."""
+    if run.training.pause_at:  # another phase follows, and `steps` has left it a checkpoint
+        return
     with run.working(), waiting_at_most(run.flags.ddp_timeout):
         on_main(
             lambda: run.output.remove("model*", "weights/*", "quantization/*", "masks/*")
@@ -44,7 +46,7 @@ def save(run: Run, model: LanguageModel) -> None:
         if model.plan.masks:
             on_main(lambda: say(layer_table(run.input, layers)))
         run.metrics.update(on_main(lambda: run.metrics))
-        say(closing_words(run.folder, run.metrics))
+        say(closing_words(run.folder, run.metrics, run.settings))
 
 
 def _describe(run: Run, plan: Plan, layers: dict[str, dict[str, Any]], codes_hash: str, folder: Path) -> None:

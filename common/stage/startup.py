@@ -50,7 +50,7 @@ def open_run(flags: ModelFlags, recipe: Any = None, *, towards: str | None = Non
     if earlier and on_main(lambda: folder.is_finished):
         check_finished(settings, earlier, together(lambda: open_model(folder.output_dir, settings.picked(Access))))
         say(f"{folder.path} is already finished; --overwrite_output_dir would run it again.")
-        say(closing_words(folder.path, read_json(folder.path / "metrics.json")))
+        say(closing_words(folder.path, read_json(folder.path / "metrics.json"), earlier))
         return None
     on_main(lambda: folder.refuse_losing_files(bool(earlier), files_to_read(settings)))
     if earlier:

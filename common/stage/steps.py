@@ -75,9 +75,11 @@ def steps(
     progress, resume = Progress(), None
     if not (optimizers and flags.do_train):
         optimizers, training = [], replace(training, steps=0)
-    elif run.checkpoint:
-        progress, resume = read_progress(run.checkpoint), partial(resume_from, run.checkpoint, model, optimizers)
+    elif run.checkpoint and (progress := read_progress(run.checkpoint)).step > training.first_step:
+        resume = partial(resume_from, run.checkpoint, model, optimizers)
         say(f"Resuming from {run.checkpoint}, at step {progress.step} of {training.steps}.")
+    else:  # a second phase goes on with the first one's rows, and has a start of its own
+        progress = replace(progress, evaluated_step=-1, evaluations={})
     checkpoints = Checkpoints(partial(save_checkpoint, run, model, optimizers, progress), resume)
     evaluation = Evaluation(run, model, teacher, _objective(run, model, teacher, loss) if training.steps else None)
     blocks = _blocks_to_compile(run, model, teacher) if training.steps else []
@@ -104,7 +106,7 @@ def steps(
             run.metrics.update(steps=progress.step, tokens_per_second=progress.tokens_per_second)
             for moment in ("original", "start") if progress.evaluations else []:
                 add_figures(run.metrics, moment, progress.evaluations[moment], datasets)
-        if flags.do_eval:
+        if flags.do_eval and not training.pause_at:
             ending = _choose_final_weights(run, model, progress, checkpoints)
             add_figures(run.metrics, "final", progress.evaluations[ending], datasets)
             if answers := evaluation.answers():
@@ -124,21 +126,26 @@ def _objective(run: Run, model: LanguageModel, teacher: LanguageModel | None, lo
 
 def _choose_final_weights(run: Run, model: LanguageModel, progress: Progress, checkpoints: Checkpoints) -> str:
     """Load the weights that the run ends on, and return the name of their evaluation: latest, best or start."""
-    if progress.best_step not in (None, 0, progress.step) and load_best(run, model, progress):
+    first_step = run.training.first_step
+    if progress.best_step not in (None, first_step, progress.step) and load_best(run, model, progress):
         say(f"The best weights are those of step {progress.best_step}; the run ends on them.")
         return "best"
     if not progress.step or run.training.masks.prune_until:  # gradual pruning starts dense, and is meant to cost
         return "latest"
     began = progress.evaluations["start"][progress.criterion]
     ended = progress.evaluations["latest"][progress.criterion]
-    if ended <= began and progress.best_step != 0:
+    if ended <= began and progress.best_step != first_step:
         return "latest"
 
     setback = on_main(lambda: describe_setback(began, ended, read_log(run.folder), run.flags.learning_rate))
+    start = "the model as it was before training"
+    if first_step:
+        setback = f"After step {first_step}, the loss on the evaluation data went from {began:.4g} to {ended:.4g}."
+        start = "the model that was calibrated at that step"
     if run.flags.load_best_model_at_end is False:
         run.metrics["setback"] = f"{setback}\nThe stage has the last weights, as --load_best_model_at_end is false."
         return "latest"
-    run.metrics["setback"] = f"{setback}\nSo the run ends on its start, the model as it was before training."
+    run.metrics["setback"] = f"{setback}\nSo the run ends on its start, {start}."
     if not run.training.keeps_best:
         if not on_main((run.folder / f"checkpoint-{progress.step}").exists):
             checkpoints.save()

@@ -53,8 +53,11 @@ def _describe_training(run: Run) -> str:
         rates += f", {flags.cells_a_step:.2g} of a quantization step for quantized weights"
     if run.plan.is_quantized:
         rates += f", and {flags.scale_learning_rate:g} for the scales"
+    warm_up = f" It warms up for {run.training.warmup_steps} steps." if run.training.warmup_steps else ""
     ending = " It ends on its best weights." if run.training.keeps_best else ""
-    return f"Training{aim}: {steps}. The peak rate is {rates}.{ending}"
+    if flags.quantize_after:
+        ending = f" It trains unquantized, and calibrates at step {flags.quantize_after} (--quantize_after).{ending}"
+    return f"Training{aim}: {steps}. The peak rate is {rates}.{warm_up}{ending}"
 
 
 def describe_dry_run(run: Run) -> str:

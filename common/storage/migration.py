@@ -26,7 +26,8 @@ from .tensor_files import weight_files
 
 # What the first form did, where its settings do not say.
 _UNSTATED: dict[str, Any] = {"teacher_model": None, "router_loss_weight": None, "own_text_share": 0.0}
-_UNSTATED |= {"own_text_size": (128, 128), "sized_rules": None, "cells_a_step": None}
+_UNSTATED |= {"own_text_size": (128, 128), "sized_rules": None, "cells_a_step": None, "packed_length": None}
+_UNSTATED |= {"quantize_after": 0}
 _SAMPLED, _ROWS = "sampled weights", "sampled rows of weights"  # all that the second and first form knew a model by
 
 
@@ -51,7 +52,8 @@ def _settings(old: dict[str, Any]) -> dict[str, Any]:
     data = {"rows": old.get("data_fingerprint"), "reader": 1 if old.get("reads_as_released", True) else 2}
     added = {"identities": identities or {"input": {_ROWS: old.get("input_fingerprint")}}, "data": data}
     added |= {"format_version": FORMAT_VERSION, "casts_kv": False, "teacher_revision": None, "named_files": {}}
-    return _UNSTATED | old | added | {"script_sha256": None}
+    added |= {"script_sha256": None, "towards": None, "unresolved": old["unresolved"] | {"quantize_after": None}}
+    return _UNSTATED | old | added
 
 
 def read_record(file: Path) -> dict[str, Any]:

@@ -30,7 +30,7 @@ from .descriptions import LICENCE, copy_descriptions, describing_files, other_fi
 from .hub import Access
 from .identity import Identity, changes, identity_of
 from .layout import Layout
-from .packed_files import Packing, UnpackedFiles, read_packing
+from .packed_files import Packing, UnpackedFiles, dynamic_activations, read_packing
 from .stage_files import PLAN, as_planned, folded, plan_from_json
 from .tensor_files import INDEX, TensorFiles, weight_files
 from .weights import Weights, merged_with_adapter, weights_in
@@ -149,6 +149,23 @@ class ModelFolder:
         """Load the model into shards, to teach or to be compared with. Every rank must call this."""
         self.check_files_together()
         return load_sharded(hub.empty_model(self.config, self.access), self.plan, self.read, options)
+
+    def load_as_served(self, options: LoadOptions) -> LanguageModel:
+        """Do what `load_frozen` does, and also quantize the activations where a packed model's config asks for that."""
+        self.check_files_together()
+        return load_sharded(hub.empty_model(self.config, self.access), self.plan_as_served(), self.read, options)
+
+    def plan_as_served(self) -> Plan:
+        if not self.packing:
+            return self.plan
+        if not (spec := dynamic_activations(self.folder, self.packing)):
+            return self.plan
+        packed = UnpackedFiles(self.folder, self.packing, self.config.dtype).parts.keys()
+        inputs = {}
+        for name, info in self.projections.items():
+            if packed & self.layout.to_disk(info.parameter, self.layout.tensors[info.parameter].detach()).keys():
+                inputs[name] = spec
+        return replace(self.plan, inputs=inputs)
 
     def untied_by(self, plan: Plan) -> str | None:
         """Name the head or the embedding, if `plan` changes it and the two were one matrix."""

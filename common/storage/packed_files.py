@@ -26,14 +26,16 @@ class Packing(NamedTuple):
     method: str
     specs: set[Spec]  # of its weights, where a stage could keep their codes and scales
     block: Shape
+    settings: dict[str, Any]
 
 
 def read_packing(folder: Path, settings: dict[str, Any]) -> Packing:
     method = settings.get("quant_method", "by another tool")
     if method == "mxfp4":
-        return Packing(method, {_FP4}, (BLOCK, BLOCK))
+        return Packing(method, {_FP4}, (BLOCK, BLOCK), settings)
     if method == "fp8":
-        return Packing(method, {Spec("FP8", "block")}, tuple(settings.get("weight_block_size") or (BLOCK, BLOCK)))
+        block = tuple(settings.get("weight_block_size") or (BLOCK, BLOCK))
+        return Packing(method, {Spec("FP8", "block")}, block, settings)
     is_bitmask = (settings.get("sparsity_config") or {}).get("format", "dense") != "dense"
     if method != "compressed-tensors" or settings.get("transform_config") or is_bitmask:
         kind = method + ", with transforms or sparse storage" * (method == "compressed-tensors")
@@ -41,12 +43,38 @@ def read_packing(folder: Path, settings: dict[str, Any]) -> Packing:
         raise UserError(f"{problem} {_START_ELSEWHERE}")
     specs, block = set(), Shape((BLOCK, BLOCK))
     for each in filter(None, (group.get("weights") for group in (settings.get("config_groups") or {}).values())):
-        per, bits = each.get("strategy"), each["num_bits"]
-        name = f"INT{bits}" if each.get("type", "int") == "int" else f"MXFP{bits}" if per == "group" else f"FP{bits}"
+        per, name = each.get("strategy"), _format_of(each)
         block = tuple(each.get("block_structure") or block)
         if per in ("group", "channel", "block") and name in FORMATS:
             specs.add(Spec(name, per, each["group_size"] if per == "group" else None, each.get("symmetric", True)))
-    return Packing(method, specs, block)
+    return Packing(method, specs, block, settings)
+
+
+def _format_of(arguments: dict[str, Any]) -> str:
+    """Return our name for the format in compressed-tensors' `weights` or `input_activations`."""
+    if arguments.get("type", "int") == "int":
+        return f"INT{arguments['num_bits']}"
+    is_microscaled = arguments.get("strategy") == "group" and arguments.get("group_size") == 32
+    return f"{'MX' if is_microscaled else ''}FP{arguments['num_bits']}"
+
+
+def dynamic_activations(folder: Path, packing: Packing) -> Spec | None:
+    """Return the one format of the packed layers' activations, if any. Refuse whatever takes more to describe."""
+    settings = packing.settings
+    specs: set[Spec | None] = set()
+    is_known = not settings.get("kv_cache_scheme") and settings.get("activation_scheme") != "static"
+    if packing.method == "fp8":
+        specs = {Spec("FP8", "group", packing.block[1]) if settings.get("weight_block_size") else Spec("FP8", "token")}
+    for group in (settings.get("config_groups") or {}).values():
+        each = group.get("input_activations")
+        specs.add(each and Spec(_format_of(each), each.get("strategy"), each.get("group_size")))
+        if each:
+            is_plain = each.get("dynamic") is True and each.get("symmetric", True) and group.get("weights")
+            is_known &= bool(is_plain and each.get("strategy") in ("token", "group") and _format_of(each) in FORMATS)
+    if not is_known or len(specs) > 1:
+        problem = f"{folder} has calibrated or mixed formats for its activations or KV cache, which are not read back."
+        raise UserError(f"{problem} Give the stage that it was exported from, which computes the same.")
+    return next(iter(specs), None)
 
 
 class UnpackedFiles(TensorFiles):

@@ -73,7 +73,7 @@ class RunFolder:
         if not (named / MANIFEST).exists():
             raise UserError(f"--resume_from_checkpoint {named} is not a checkpoint. Give a checkpoint-<step> folder.")
         manifest = read_manifest(named)
-        return manifest["record"]["stages"][-1]["flags"] | {"plan": manifest["plan"]}
+        return {"plan": manifest["plan"]} | manifest["record"]["stages"][-1]["flags"]
 
     def refuse_losing_files(self, is_resumed: bool, inputs: dict[str, list[str]]) -> None:
         """Refuse if a user's file is in the way, or if starting anew would remove one of these flags' files."""

@@ -216,7 +216,8 @@ def stop_alone_if_requested() -> None:
 def run_on_this_rank(main: Callable[[], None]) -> None:
     if not gc.get_freeze_count():
         gc.freeze()  # so that collections do not walk all that the imports made
-    _die_with_torchrun()
+    if "TORCHELASTIC_RUN_ID" in os.environ:  # a worker that outlived torchrun would go on writing, and hold the lock
+        die_with_parent()
     transformers.logging.disable_progress_bar()
     with noting_signals():
         try:
@@ -301,11 +302,8 @@ def _fail(message: str, status: int, prefix: str = "error: ") -> NoReturn:
     os._exit(status)  # tearing the process group down would wait for ranks that may never come
 
 
-def _die_with_torchrun() -> None:
-    """Have the kernel kill this worker when torchrun dies.
-
-    Otherwise it would go on writing, and hold the output directory's lock.
-    """
-    if "TORCHELASTIC_RUN_ID" in os.environ and sys.platform == "linux":
+def die_with_parent() -> None:
+    """Have the kernel kill this process when the one that started it dies."""
+    if sys.platform == "linux":
         set_parent_death_signal = 1
         ctypes.CDLL(None).prctl(set_parent_death_signal, int(signal.SIGKILL))

@@ -27,6 +27,8 @@ _MOST_BAD_STEPS = 5  # one after another
 @dataclass(frozen=True)
 class Training(StepSettings):
     masks: MaskSchedule = MaskSchedule()
+    first_step: int = 0  # a phase of a run may begin later than the schedule, or pause before its end
+    pause_at: int | None = None
     keeps_best: bool = False
     log_every: int = 1  # for each of the intervals, 0 is never
     evaluate_every: int = 0
@@ -94,7 +96,7 @@ def training_steps(
             is_stopping = stop_requested()
 
             # Evaluate at the start, at the end, and every so many steps.
-            is_at_an_end = progress.step in (0, training.steps)
+            is_at_an_end = progress.step in (training.first_step, training.pause_at, training.steps)
             is_evaluation_due = is_at_an_end or progress.is_at_multiple_of(training.evaluate_every)
             is_new_best = False
             if evaluate and is_evaluation_due and progress.evaluated_step < progress.step and not is_stopping:
@@ -112,12 +114,13 @@ def training_steps(
             # Save. While steps are failing, routine saves pause, so that the good checkpoints are not rotated away.
             is_routine = (is_save_overdue or progress.is_at_multiple_of(training.save_every)) and not progress.bad_steps
             has_unsaved_steps = progress.step > saved_step
-            if checkpoints and (is_new_best or (has_unsaved_steps and (is_stopping or is_routine))):
+            is_pausing = progress.step == training.pause_at
+            if checkpoints and (is_new_best or (has_unsaved_steps and (is_stopping or is_pausing or is_routine))):
                 checkpoints.save()
                 saved_step, saved_at = progress.step, time.monotonic()
             if is_stopping:
                 raise Interrupted
-            if progress.step >= training.steps:
+            if is_pausing or progress.step >= training.steps:
                 return
 
             # The script takes the step, and then the pruned weights go back to zero.

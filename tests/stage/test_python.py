@@ -58,7 +58,7 @@ def opened(model, data, out, **flags):
 
 
 def test_a_cell_that_failed_can_be_run_again_and_resumes(llama, text, tmp_path):
-    flags = {"max_steps": 4, "save_steps": 2}
+    flags = {"max_steps": 4, "save_steps": 2, "learning_rate": 1e-3, "per_device_train_batch_size": 4}
     run, model = opened(llama, text, tmp_path / "out", **flags)
     with pytest.raises(ZeroDivisionError):
         common.train(run, model, lambda batch: qat.loss(model, batch) if batch.epoch < 0.2 else 1 / 0)

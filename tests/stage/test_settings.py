@@ -35,7 +35,7 @@ def test_a_copys_own_defaults_are_never_replaced(lora, llama, tmp_path):
 @pytest.mark.parametrize(
     ("given", "rate", "block_weight"),
     [
-        ({}, 1e-4, 0),
+        ({}, 0.04 / 64, 0),
         ({"teacher_model": "self"}, 5e-4, 16),
         ({"teacher_model": "self", "lora": True}, 3e-4, 16),
         ({"teacher_model": "self", "learning_rate": 1e-4, "block_loss_weight": 0}, 1e-4, 0),

@@ -13,7 +13,7 @@ from stages import arguments, assert_refused, differing, export, stage, start, t
 
 # 5 steps to an epoch on two ranks, so the run crosses two boundaries.
 FLAGS = ("--quant_cfg", "INT4_W_INT8_A", "--max_steps", 12, "--save_steps", 2, "--learning_rate", 1e-3)
-FLAGS += ("--calib_size", 8)
+FLAGS += ("--calib_size", 8, "--per_device_train_batch_size", 4)
 KILLS = int(os.environ.get("NANOQAT_TEST_KILLS", 5))
 
 
