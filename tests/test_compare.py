@@ -84,6 +84,13 @@ def test_llama_cpp_scores_a_gguf_file_as_its_stage(tuned, task, tmp_path):
     assert_refused(compare(tmp_path / "no", capped, file, "--dataset", task[1], ok=False), "logits in another way")
 
 
+def test_a_gguf_file_that_writes_broken_text_is_still_scored(llama, task, tmp_path):
+    llama_cpp("llama-server", "--version")
+    file = export(llama, tmp_path / "gguf", "--format", "gguf") / "model.gguf"
+    _, theirs = compare(tmp_path / "out", llama, file, "--dataset", task[1], "--eval_size", 8)["models"]
+    assert theirs["kl"] < 1e-3 and (theirs["right"], theirs["never_ends"]) == (0, 1)
+
+
 def test_another_tokenizer_is_compared_by_its_answers_alone(llama, task, tmp_path):
     other = tiny.make_model(tmp_path / "other", tokenizer=tiny.make_tokenizer(seed=1))
     found = compare(tmp_path / "out", llama, other, "--dataset", task[1], "--eval_size", 4)

@@ -34,6 +34,7 @@ from ..system.ranks import (
     stop_alone_if_requested,
 )
 
+_NOT_TEXT = "Failed to parse input"  # the server withholds an answer that is not valid UTF-8
 _TOKENS_TO_PROBE = 8
 _TOLERANCE = 0.25  # in nats: llama.cpp rounds the activations of its own product with the head to 8 bits
 
@@ -92,23 +93,28 @@ class GgufModel:
     def reshard(self) -> None:
         """Do nothing, since it has no shards."""
 
-    def check_logits(self, ids: list[int]) -> None:
-        """Refuse a model whose prediction after `ids` is not its hidden state times its head."""
+    def check_logits(self, ids: list[int], letter: int) -> None:
+        """Refuse a model whose prediction after `ids` is not its hidden state times its head.
+
+        The server must write valid text to report its prediction, so it is made to write the token `letter`.
+        """
         ours = Output(self._hidden_states(ids).to(device()), self.head, []).logits()[-1].log_softmax(-1)
-        reply = self._post("completion", prompt=ids, n_predict=1, n_probs=_TOKENS_TO_PROBE, temperature=0)
+        forced = {"n_predict": 1, "temperature": 0, "logit_bias": [[letter, 1000]]}
+        reply = self._post("completion", prompt=ids, n_probs=_TOKENS_TO_PROBE, **forced)
         theirs = reply["completion_probabilities"][0]["top_logprobs"]
         if max(abs(float(ours[each["id"]]) - each["logprob"]) for each in theirs) > _TOLERANCE:
             problem = f"{self.path} makes its logits in another way than the first model."
             raise UserError(f"{problem} Give the model that it was made from first.")
 
-    def greedy_answers(self, prompts: Sequence[list[int]], sampling: Sampling) -> list[list[int]]:
-        """Return the answer to each prompt. It ends where llama.cpp ends it."""
+    def greedy_answers(self, prompts: Sequence[list[int]], sampling: Sampling, stop: int) -> list[list[int]]:
+        """Return the answer to each prompt. Wherever llama.cpp ends one, its last token is given as `stop`."""
         answers = []
         with progress_bar("answering", len(prompts)) as progress:
             for prompt in prompts:
                 count = min(sampling.new_tokens, sampling.longest - len(prompt))
                 reply = self._post("completion", prompt=prompt, n_predict=count, temperature=0, return_tokens=True)
-                answers.append(reply["tokens"])
+                tokens = reply.get("tokens", [])
+                answers.append([*tokens[:-1], stop] if reply.get("stop_type") == "eos" else tokens)
                 progress.update()
         return answers
 
@@ -121,7 +127,7 @@ class GgufModel:
             status, text = _request(self.address, endpoint, request | {"cache_prompt": False})
         except (OSError, HTTPException) as error:
             raise UserError(f"llama-server stopped while running {self.path} ({first_line(error)}).") from None
-        if status != 200:
+        if status != 200 and _NOT_TEXT not in text:
             raise UserError(f"llama-server failed on {self.path}: {text[:300]}")
         return json.loads(text)
 

@@ -153,7 +153,8 @@ def _loaded(candidate: Candidate, comparison: Comparison, reference: LanguageMod
         yield candidate.source.load_as_served(comparison.flags.picked(LoadOptions))
     else:
         with llama_cpp.running(candidate.gguf, comparison.flags.model_max_length, reference.transform) as model:
-            on_main(lambda: model.check_logits(candidate.data.eval[0].ids[:-1].tolist()))
+            letter = candidate.source.tokenizer.encode("a", add_special_tokens=False)[-1]
+            on_main(lambda: model.check_logits(candidate.data.eval[0].ids[:-1].tolist(), letter))
             yield model
 
 
@@ -184,7 +185,7 @@ def _answers(candidate: Candidate, model: Any, flags: Settings, is_right: Judge)
     sampling = Sampling(room, flags.model_max_length, 0, source.stop_tokens, len(source.tokenizer))
     prompts = [question.prompt for question in questions]
     if candidate.gguf:
-        generated = on_main(lambda: model.greedy_answers(prompts, sampling))
+        generated = on_main(lambda: model.greedy_answers(prompts, sampling, source.stop_tokens[0]))
     else:
         generated = greedy_answers(model, prompts, sampling, flags.per_device_eval_batch_size * flags.model_max_length)
 
