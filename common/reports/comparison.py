@@ -178,5 +178,4 @@ def _draw(file: Path, scores: list[Score]) -> None:
     for text in legend.get_texts():
         text.set_parse_math(False)
     axes.set(xlabel="Size, MB", ylabel=title, title="Bars: 95% interval of the difference from the first model")
-    axes.set_xlim(left=0)
     figure.savefig(file, dpi=100, format="png")
