@@ -33,8 +33,9 @@ def test_the_scripts_run_on_a_second_device_and_a_step_waits_for_it_once(llama, 
     setup = f"import second_device; waits = second_device.attach({str(second_device.build(tmp_path))!r})"
     gemma = tiny.make_model(tmp_path / "gemma", "gemma2")
     kv = ("--quant_cfg", "NVFP4_W_NVFP4_A_FP8_KV", "--calib_algorithm", "gptq", "--gradient_checkpointing")
+    gently = ("--learning_rate", 1e-5, "--per_device_train_batch_size", 4)  # so that both devices' runs stay close
     cases = {
-        "dense": ("qat.py", llama, "--quant_cfg", "INT4_W_INT8_A", "--calib_algorithm", "reconstruct"),
+        "dense": ("qat.py", llama, "--quant_cfg", "INT4_W_INT8_A", "--calib_algorithm", "reconstruct", *gently),
         "experts": ("qad.py", experts, *kv, "--gradient_accumulation_steps", 2),
         "sparse": (
             "sparse_finetune.py",
