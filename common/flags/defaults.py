@@ -14,7 +14,7 @@ from ..system.device import device, kind_of
 from ..system.errors import UserError
 from ..system.ranks import say, world_size
 from ..training.learning_rates import relative_weight_rate, scale_rate_for
-from .settings import Settings
+from .settings import BATCH_FLAGS, Settings
 
 _TOKENS_TO_RECONSTRUCT = 8192
 _OWN_TEXT_SHARE = 0.25
@@ -92,7 +92,7 @@ def for_data(flags: Settings, plan: Plan, data: Data, calibrates_on_text: bool) 
     """Decide the global batch size, the share of own text, and whether the run ends on its best weights."""
     batch_size = flags.per_device_train_batch_size * flags.gradient_accumulation_steps * world_size()
     is_demo = not flags.dataset and flags.picked(OwnText).is_demo_sized
-    if is_demo and not flags.chosen & {"per_device_train_batch_size", "gradient_accumulation_steps"}:
+    if is_demo and not flags.chosen & BATCH_FLAGS:
         batch_size = max(flags.per_device_train_batch_size, world_size())  # or many ranks would leave it a few steps
     decided: dict[str, Any] = {"global_batch_size": flags.global_batch_size or batch_size}
     decided["own_text_share"] = _own_text_share(flags, plan, data, calibrates_on_text)

@@ -263,15 +263,19 @@ def documented_fields(flags_class: type) -> dict[str, Field]:
     return {each.name: each for each in fields(flags_class) if "help" in each.metadata}
 
 
+def _declaring_file(flags: ModelFlags) -> str | None:
+    return getattr(sys.modules.get(type(flags).__module__), "__file__", None)
+
+
 def name_of_script(flags: ModelFlags) -> str:
     """Name the file that was run, or else the one that declares these flags."""
-    file = getattr(sys.modules.get(type(flags).__module__), "__file__", None)
+    file = _declaring_file(flags)
     return flags.script_name or (Path(file).stem if file else "notebook")
 
 
 def digest_of_script(flags: ModelFlags) -> str | None:
     """Hash the file that `name_of_script` names, if there is one."""
-    file = sys.argv[0] if flags.script_name else getattr(sys.modules.get(type(flags).__module__), "__file__", None)
+    file = sys.argv[0] if flags.script_name else _declaring_file(flags)
     return hashlib.sha256(Path(file).read_bytes()).hexdigest() if file and Path(file).is_file() else None
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from ..storage.run_folder import START_AGAIN
 from ..system.errors import UserError
 from ..system.ranks import say, world_size
-from .settings import DECIDED, Settings
+from .settings import BATCH_FLAGS, DECIDED, Settings
 
 # These change how a run is carried out or watched, and not what it computes.
 _MAY_CHANGE = {
@@ -63,9 +63,8 @@ def _may_have_moved(name: str, flags: Settings, earlier: dict[str, Any]) -> bool
 
 def check_same_batch(flags: Settings, earlier: dict[str, Any]) -> None:
     """Refuse another global batch size. If only the number of ranks changed, they share out the same sequences."""
-    split = ("per_device_train_batch_size", "gradient_accumulation_steps")
     size = flags.per_device_train_batch_size * flags.gradient_accumulation_steps * world_size()
-    is_split_anew = flags.do_train and any(getattr(flags, name) != earlier[name] for name in split)
+    is_split_anew = flags.do_train and any(getattr(flags, name) != earlier[name] for name in BATCH_FLAGS)
     if is_split_anew and size != flags.global_batch_size:
         now = f"--per_device_train_batch_size x --gradient_accumulation_steps x ranks is {size}"
         raise UserError(f"{now}, but the run's global batch is {flags.global_batch_size}. Keep that, {START_AGAIN}")

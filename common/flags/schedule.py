@@ -8,7 +8,7 @@ from ..data.selection import Data
 from ..storage.model_folder import ModelFolder
 from ..system.errors import UserError
 from ..system.ranks import world_size
-from .settings import Settings
+from .settings import BATCH_FLAGS, Settings
 
 _EPOCHS_OF_ONE_ROW = 30  # this gives 7 for 300 rows, 3 for 10,000, and 1 from 160,000
 _MOST_EPOCHS = 10
@@ -19,7 +19,6 @@ _RATE_TIMES_WIDTH = 0.04  # as in muP, Adam's best rate for a matrix falls with 
 _LORA_RATE_TIMES_ROOT_OF_WIDTH = 0.02
 _UNQUANTIZED_SHARE = 0.8
 _FEWEST_STEPS_TO_DELAY = 100
-_BATCH_FLAGS = {"per_device_train_batch_size", "gradient_accumulation_steps"}
 
 
 def for_labels(flags: Settings, model: ModelFolder, data: Data) -> tuple[Settings, list[str]]:
@@ -29,7 +28,7 @@ def for_labels(flags: Settings, model: ModelFolder, data: Data) -> tuple[Setting
     rows = len(data.train)
     is_countable = bool(flags.dataset) and not flags.streaming
 
-    if is_countable and not flags.global_batch_size and not flags.chosen & _BATCH_FLAGS:
+    if is_countable and not flags.global_batch_size and not flags.chosen & BATCH_FLAGS:
         rows_per_step = max(math.sqrt(rows) / 4, _FEWEST_SEQUENCES, world_size())
         decided |= _step_of(rows_per_step, float(data.train.lengths.mean()), flags)
         rules.append(f"rows in a step: about {rows_per_step:.0f}, from sqrt({rows:,} rows) / 4")

@@ -21,6 +21,7 @@ T = TypeVar("T")
 # A run stores these and keeps them in a resume, though its script may have no such flag.
 DECIDED = ["global_batch_size", "packed_length", "teacher_model", "own_text_size"]
 DECIDED += ["sized_rules", "cells_a_step", "casts_kv"]
+BATCH_FLAGS = {"per_device_train_batch_size", "gradient_accumulation_steps"}
 _ONLY_WITH = {
     "lora": ["lora_rank", "lora_alpha", "lora_target_modules"],
     "teacher_model": ["temperature", "label_loss_weight", "block_loss_weight"],
@@ -91,9 +92,14 @@ def settings_of(flags: ModelFlags) -> Settings:
     return settings
 
 
-def _check(flags: Settings) -> None:
-    if flags.shard_size and world_size() % flags.shard_size and not flags.dry_run:
+def check_shard_size(flags: Settings) -> None:
+    if flags.shard_size and world_size() % flags.shard_size:
         raise UserError(f"--shard_size {flags.shard_size} does not divide the {world_size()} ranks. Choose another.")
+
+
+def _check(flags: Settings) -> None:
+    if not flags.dry_run:
+        check_shard_size(flags)
     for name, limit in (("label_loss_weight", 1), ("adam_beta1", 1 - 1e-9), ("adam_beta2", 1 - 1e-9)):
         if getattr(flags, name) > limit:
             raise UserError(f"--{name} {getattr(flags, name)} is too large. Give a value between 0 and 1.")

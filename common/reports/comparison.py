@@ -3,7 +3,6 @@
 import json
 import math
 import statistics
-import textwrap
 from dataclasses import dataclass
 from itertools import combinations
 from pathlib import Path
@@ -13,6 +12,7 @@ import numpy as np
 
 from ..system.files import write_json
 from ..system.sizes import as_size
+from .results import code_block
 
 FILES = TABLE, FIGURES, PICTURE, ANSWERS = "comparison.md", "comparison.json", "comparison.png", "answers.jsonl"
 _NORMAL_QUANTILE = statistics.NormalDist().inv_cdf(0.975)
@@ -140,14 +140,11 @@ def write_comparison(folder: Path, scores: list[Score], questions: list[dict[str
     differences = [difference(later, earlier) for earlier, later in combinations(scores, 2)]
     write_json(folder / FIGURES, {"models": list(map(figures_of, scores)), "differences": differences})
 
-    def block(text: str) -> str:  # indented, so that nothing in a user's path can end it
-        return textwrap.indent("\n".join(text.splitlines()), "    ")
-
-    sections = ["# A comparison of models", block(table(scores))]
+    sections = ["# A comparison of models", code_block(table(scores))]
     sections += [f"![Quality against size]({PICTURE})"] if draws else []
     if differences:
         explanation = "Each is followed by half the width of its 95% interval. One that is smaller may be noise."
-        sections += ["## Differences", explanation, block(_table_of_pairs(differences))]
+        sections += ["## Differences", explanation, code_block(_table_of_pairs(differences))]
     (folder / TABLE).write_text("\n\n".join(sections) + "\n", encoding="utf-8")
 
     with (folder / ANSWERS).open("w", encoding="utf-8") as file:

@@ -121,22 +121,22 @@ def stage_readme(
         loading = "Only nanoqat loads it, since an ordinary model would not compute what was evaluated."
     sections = [
         "# A nanoqat stage\n\nThis is the output of a training or calibration run, and the input of the next.",
-        f"{loading} export.py gives the served model:\n\n{_block(_export_command(folder))}",
-        f"## How it was made\n\nFrom\n\n{_block(record['original_model'])}",
-        "by\n\n" + _block("\n".join(commands)),
-        f"## What it is\n\n{_block(plan)}",
+        f"{loading} export.py gives the served model:\n\n{code_block(_export_command(folder))}",
+        f"## How it was made\n\nFrom\n\n{code_block(record['original_model'])}",
+        "by\n\n" + code_block("\n".join(commands)),
+        f"## What it is\n\n{code_block(plan)}",
         "## Figures\n\nKL is from the original, in nats per token: its mean, and its 99th percentile. Agreement is the "
         "share of tokens where both models' first choice is the same. After training on labels, these two are only in "
-        f"metrics.json, since that is meant to change the model.\n\n{_block(metrics_table(metrics, settings))}",
+        f"metrics.json, since that is meant to change the model.\n\n{code_block(metrics_table(metrics, settings))}",
     ]
     sections += _notes(metrics)
     sections.append(why_no_picture or "![Loss and KL over the steps, and the error of each layer](report.png)")
     if answers := metrics.get("answers"):
-        sections += ["## Greedy answers to evaluation rows", *(_block(_side_by_side(each)) for each in answers)]
+        sections += ["## Greedy answers to evaluation rows", *(code_block(_side_by_side(each)) for each in answers)]
     return "\n\n".join(sections) + "\n"
 
 
-def _block(text: str) -> str:
+def code_block(text: str) -> str:
     """Make a code block by indenting, so that nothing in a user's path or text can end it."""
     return "\n".join(f"    {line}" for line in text.splitlines())
 

@@ -3,7 +3,7 @@
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from ..exports import llama_cpp
 from ..exports.forecast import expected_bytes
 from ..flags import defaults
 from ..flags.groups import ComparisonFlags, output_dir_of
-from ..flags.settings import Settings
+from ..flags.settings import Settings, check_shard_size
 from ..model.language_model import LanguageModel
 from ..model.sampling import Sampling
 from ..model.sharding import LoadOptions
@@ -29,7 +29,7 @@ from ..storage.output_folder import OutputFolder
 from ..system.compiling import set_compiling
 from ..system.errors import UserError, why_missing
 from ..system.files import holding, unlock
-from ..system.ranks import gather, joined, on_main, say, together, world_size
+from ..system.ranks import gather, joined, on_main, say, together
 from ..training.evaluation import AGREES, KL, LOSS, measure_documents
 from .answers import Question, as_text, decoded, greedy_answers, question_in, room_to_answer
 from .own_text import sampled_files
@@ -66,8 +66,7 @@ def open_comparison(given: ComparisonFlags) -> Comparison | None:
     if not names or names[0].endswith(".gguf") or len(set(names)) < len(names):
         fix = "Name each once, and begin with one that is not a GGUF file: compare.py A B C --dataset FILE."
         raise UserError(f"The models to compare are {names}. {fix}")
-    if flags.shard_size and world_size() % flags.shard_size:
-        raise UserError(f"--shard_size {flags.shard_size} does not divide the {world_size()} ranks. Choose another.")
+    check_shard_size(flags)
     output = Comparison(flags, []).output
     on_main(lambda: output.check_usable(names, flags.overwrite_output_dir))
     on_main(lambda: output.refuse_foreign(FILES))
@@ -86,12 +85,14 @@ def open_comparison(given: ComparisonFlags) -> Comparison | None:
         if others := [name for name in sources if sources[name].tokenizer.get_vocab() != first.tokenizer.get_vocab()]:
             raise UserError(f"{others[0]} has another tokenizer than {first.name}. Give a --dataset.")
 
-    candidates = []
+    candidates: list[Candidate] = []
     for name in names:
-        source = sources.get(name, first)
-        data = read_data(flags, source)
-        questions = _questions(data, source) if given.dataset else {}
-        candidates.append(Candidate(name, source, data, questions, None if name in sources else Path(name)))
+        if name in sources:
+            data = read_data(flags, sources[name])
+            questions = _questions(data, sources[name]) if given.dataset else {}
+            candidates.append(Candidate(name, sources[name], data, questions))
+        else:
+            candidates.append(replace(candidates[0], name=name, gguf=Path(name)))
     _check_same_rows(candidates, bool(given.dataset))
     if flags.dry_run:
         say("That was --dry_run: no weights were loaded, and nothing was written to --output_dir.")

@@ -137,11 +137,12 @@ def _choose_final_weights(run: Run, model: LanguageModel, progress: Progress, ch
     if ended <= began and progress.best_step != first_step:
         return "latest"
 
-    setback = on_main(lambda: describe_setback(began, ended, read_log(run.folder), run.flags.learning_rate))
-    start = "the model as it was before training"
     if first_step:
         setback = f"After step {first_step}, the loss on the evaluation data went from {began:.4g} to {ended:.4g}."
         start = "the model that was calibrated at that step"
+    else:
+        setback = on_main(lambda: describe_setback(began, ended, read_log(run.folder), run.flags.learning_rate))
+        start = "the model as it was before training"
     if run.flags.load_best_model_at_end is False:
         run.metrics["setback"] = f"{setback}\nThe stage has the last weights, as --load_best_model_at_end is false."
         return "latest"
