@@ -1,8 +1,8 @@
-# Each target but gpu-check sets up its own environment in .venv.
+# Each target but gpu-check sets up its own environment.
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-all lint gpu-check
+.PHONY: demo test test-all lint gpu-check vllm-check
 
 # The comparison has a seed of its own, so its text is not that by which the run chose its best weights.
 demo: .venv/installed
@@ -28,6 +28,15 @@ lint: .venv/installed-dev
 # With the Python on the PATH, since a cluster's image has its own torch.
 gpu-check:
 	$(PYTHON) benchmarks/gpu_check.py
+
+vllm-check: .venv/installed .tools/vllm/installed
+	$(BIN)/python benchmarks/vllm_check.py --vllm_python .tools/vllm/bin/python
+
+.tools/vllm/installed: benchmarks/requirements-vllm.txt
+	$(PYTHON) -m venv .tools/vllm
+	.tools/vllm/bin/pip install -q $(PIP_FLAGS) -r benchmarks/requirements-vllm.txt
+	.tools/vllm/bin/pip install -q $(PIP_FLAGS) --no-deps vllm==0.36.0 humming-kernels==0.1.20
+	touch $@
 
 .venv/installed: requirements.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

@@ -3,6 +3,7 @@
     python export.py --model_name_or_path out/qat
     python export.py --model_name_or_path out/qad --format gguf --output_dir out/gguf
     python export.py --model_name_or_path out/qat/checkpoint-500 --format bf16 --output_dir out/step-500
+    python export.py --model_name_or_path out/qat --push_to_hub --hub_model_id my-model
 
     --format compressed-tensors   packed codes and scales, for vLLM and transformers
     --format gguf                 llama.cpp's blocks in model.gguf, for it and Ollama
@@ -27,9 +28,12 @@ from common import exports
 class Flags(common.ModelFlags):
     format: str | None = common.flag(
         None,
-        "what to write (default: gguf for llama.cpp's types, else compressed-tensors)",
+        "what to write (default: gguf for llama.cpp's types, else what vLLM and transformers both read)",
         choices=list(exports.FORMATS),
     )
+    push_to_hub: bool = common.flag(False, "also upload the export to the Hugging Face Hub")
+    hub_model_id: str | None = common.flag(None, "the repository, as name or owner/name (default: --output_dir's name)")
+    hub_private_repo: bool = common.flag(True, "false makes a new repository public, and allows one that already is")
 
 
 def size(count: int) -> str:
@@ -40,6 +44,7 @@ def export(flags: Flags) -> None:
     # Everything that can be refused is refused here, before any weight is read.
     flags.format = flags.format or common.usual_export_format(flags)
     exports.check_destination(flags, flags.format)
+    repository = exports.repository_for(flags)
     writer = exports.format_module(flags.format)
     served = common.open_served(flags)
     warnings = exports.check(served, flags.format)
@@ -69,6 +74,8 @@ def export(flags: Flags) -> None:
     common.say("Every tensor was read back, and equals the stage's.")
     common.say(f"Size: {size(before)} -> {size(after)} ({after / before:.0%})")
     common.say("\n    ".join(["Serve it with:", *writer.commands(served, flags.output_dir)]))
+    if repository:
+        common.say(f"Pushed to {exports.push(flags, repository)}.")
 
 
 def main(**keywords: Any) -> None:

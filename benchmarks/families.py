@@ -56,15 +56,6 @@ def one_line(error):
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
 
 
-def error_on_loading(model_class, folder):
-    try:
-        log_probabilities(model_class.from_pretrained(folder))
-    except Exception as error:
-        traceback.print_exc()
-        return one_line(error)
-    return None
-
-
 def try_family(kind, folder):
     model, stage, served = folder / "model", folder / "stage", folder / "export"
     try:
@@ -81,12 +72,12 @@ def try_family(kind, folder):
     except common.UserError as error:
         return "wrong" if any(stage.glob("start/*")) else "refused", str(error).replace(str(model), "The folder")
 
-    export.main(model_name_or_path=stage, output_dir=served)
-    remark = ", scored as bf16" if "transformers cannot" in (served / "README.md").read_text() else ""
-    if not remark and (error := error_on_loading(model_class, served)):
-        remark = f", scored as bf16 since transformers raises on the packed model ({error[:90]})"
-    if remark:
-        export.main(model_name_or_path=stage, output_dir=served, format="bf16", overwrite_output_dir=True)
+    remark = ""
+    try:
+        export.main(model_name_or_path=stage, output_dir=served)
+    except common.UserError as refusal:
+        remark = f", scored as bf16: {str(refusal).partition('transformers: ')[2].partition('. Give')[0]}"
+        export.main(model_name_or_path=stage, output_dir=served, format="bf16")
     loaded, report = model_class.from_pretrained(served, output_loading_info=True)
     if missing := [*report["missing_keys"], *report["mismatched_keys"]]:
         return "wrong", f"the export lacks {missing[0]}"

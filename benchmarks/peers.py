@@ -1,4 +1,4 @@
-"""One run of one peer, in the peers' environment. compare.py calls this; it imports nothing of nanoqat.
+"""One run of one peer, in the peers' environment. Other benchmarks call this; it imports nothing of nanoqat.
 
     python benchmarks/peers.py '{"method": "autoround", "model": ..., "tokens": ..., "output": ..., ...}'
 
@@ -13,7 +13,7 @@ from types import SimpleNamespace
 
 import torch
 import torch.nn.functional as F
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, get_linear_schedule_with_warmup
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # Emulated bfloat16 is several times slower than float32, so on such a CPU the peers compute in float32.
@@ -151,7 +151,7 @@ def train(job, tokens):
             if type(module).__name__ in model._no_split_modules:  # a block
                 module.compile()
     optimizer = torch.optim.AdamW(model.train().parameters(), job.rate, weight_decay=0, fused=True)
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / job.steps)
+    schedule = get_linear_schedule_with_warmup(optimizer, getattr(job, "warmup_steps", 0), job.steps)
 
     for documents in tokens["steps"][: job.steps]:
         ids, labels, real = padded(documents)
@@ -189,4 +189,6 @@ if __name__ == "__main__":
     method = llm_compressor if job.method in ("gptq", "autoround", "block_qad") else train
     method = autoround_at_its_best if job.method == "autoround_best" else method
     method(job, json.loads(Path(job.tokens).read_text()))
+    if job.save:
+        AutoTokenizer.from_pretrained(job.model).save_pretrained(job.output)
     Path(job.output, "figures.json").write_text(json.dumps({"peak_gb": peak_bytes() / 1e9}))

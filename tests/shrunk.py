@@ -1,6 +1,7 @@
 """A tiny model of any architecture in transformers: its default config, with each size made small by its name."""
 
 import re
+from functools import cache
 
 import tiny
 import torch
@@ -37,9 +38,11 @@ SETTINGS = {  # where sizes depend on each other, or a default is missing
     "mistral4": {"head_dim": 32},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
 }
+WIDTHS = (16, 32, 64, 128)
 HALF = ("num_key_value_heads", "num_kv_heads", "kv_n_heads", "num_query_groups")
 
 
+@cache
 def decoder_only():
     """Each model type that has a decoder-only language model, and the class that it is published as."""
     names = auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES | auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES
@@ -52,7 +55,7 @@ def _has_text_encoder(kind):
     return is_masked or getattr(transformers.CONFIG_MAPPING[kind], "is_encoder_decoder", False) is True
 
 
-def shrink(settings, has_pictures=False):
+def shrink(settings, has_pictures=False, wider=1):
     has_pictures |= "vision_config" in settings
     depths = {value for key, value in settings.items() if _size(key, value) == LAYERS and re.search("layer|depth", key)}
     small = {}
@@ -60,12 +63,12 @@ def shrink(settings, has_pictures=False):
         if key == "per_layer_config":
             continue
         if value is None and re.fullmatch(UNSET, key):
-            value = _size(key, 2)
+            value = _size(key, 2, wider)
         elif isinstance(value, dict) and not re.search("2(id|label)|rope|_dict", key):
-            value = shrink(value, has_pictures)
+            value = shrink(value, has_pictures, wider)
         elif isinstance(value, list) and value and len(value) in depths:
             kinds = [each for index, each in enumerate(value) if each not in value[:index]]
-            value = [_size(key, kinds[index % len(kinds)]) for index in range(LAYERS)]
+            value = [_size(key, kinds[index % len(kinds)], wider) for index in range(LAYERS)]
         elif isinstance(value, list) and re.search("layer|index|indices|block", key) and _are_numbers(value):
             value = sorted({each % LAYERS if each >= 0 else each for each in value})[:2]
         elif re.search("token_(id|index)s?$", key):
@@ -73,13 +76,13 @@ def shrink(settings, has_pictures=False):
         elif key in HALF and value:
             value = 4 if value in (settings.get("num_attention_heads"), settings.get("n_heads")) else 2
         else:
-            value = [_size(key, each) for each in value] if isinstance(value, list) else _size(key, value)
+            value = [_size(key, each, wider) for each in value] if isinstance(value, list) else _size(key, value, wider)
         small[key] = value
     if "num_kv_shared_layers" in small:
         small["num_kv_shared_layers"] = 2
     for rope in (small.get("rope_parameters"), small.get("rope_scaling")):
         if rope and ("mrope_section" in rope or (has_pictures and rope.get("rope_type") == "default")):
-            pairs = int(8 * rope.get("partial_rotary_factor", 1))
+            pairs = int(8 * wider * rope.get("partial_rotary_factor", 1))
             rope["mrope_section"] = [pairs * 3 // 8, pairs * 3 // 8, pairs - pairs * 3 // 8 * 2]
     return small
 
@@ -88,8 +91,8 @@ def _are_numbers(values):
     return all(type(each) is int for each in values)
 
 
-def _size(key, value):
-    sizes = (size for pattern, size in SIZES.items() if re.fullmatch(pattern, key))
+def _size(key, value, wider=1):
+    sizes = (size * (wider if size in WIDTHS else 1) for pattern, size in SIZES.items() if re.fullmatch(pattern, key))
     return next(sizes, value) if type(value) is int and value > 1 else value
 
 
@@ -101,11 +104,21 @@ def _token(key, value, number):
     return [token] if isinstance(value, list) else token
 
 
-def make_model(folder, kind, **settings):
+def make_model(folder, kind, wider=1, **settings):
     """Saves it, with a tokenizer, and returns its class."""
+    model = build(kind, small_settings(kind, wider) | settings)
+    model.bfloat16().save_pretrained(folder)
+    tiny.make_tokenizer().save_pretrained(folder)
+    return type(model)
+
+
+def small_settings(kind, wider=1):
+    return shrink(AutoConfig.for_model(kind).to_dict(), wider=wider) | SETTINGS.get(kind, {})
+
+
+def build(kind, settings):
     model_class = getattr(transformers, decoder_only()[kind])
-    config = AutoConfig.for_model(kind)
-    config = type(config).from_dict(shrink(config.to_dict()) | SETTINGS.get(kind, {}) | settings)
+    config = transformers.CONFIG_MAPPING[kind].from_dict(settings)
     with torch.device("meta"):
         if (count := model_class._from_config(config).num_parameters()) > 2e8:
             raise ValueError(f"It still has {count} parameters.")
@@ -114,6 +127,4 @@ def make_model(folder, kind, **settings):
     with torch.no_grad():  # norms of all ones, and blocks that add next to nothing, would hide mistakes
         for parameter in filter(torch.is_floating_point, model.parameters()):
             parameter.nan_to_num_(0, 0, 0).add_(0.05 * torch.randn_like(parameter))
-    model.bfloat16().save_pretrained(folder)
-    tiny.make_tokenizer().save_pretrained(folder)
-    return model_class
+    return model

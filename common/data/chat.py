@@ -13,9 +13,9 @@ from datetime import datetime
 from typing import Any
 
 from ..system.errors import UserError
-from .rows import Conversation, Message, is_learned
+from .rows import Conversation, Message, added_prefix, is_learned
 
-PLAIN_TEMPLATE = (
+_PLAIN_TURNS = (
     "{% for message in messages %}{{ message['role'] | capitalize }}: {{ message['content'] }}"
     "{{ eos_token if message['role'] == 'assistant' else '' }}{{ '\\n\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}Assistant:{% endif %}"
@@ -31,7 +31,21 @@ _TOOL = {"type": "function", "function": {"name": "f", "description": "?", "para
 _MARKED_TOOL = {"type": "function", "function": {"name": _MARK, "description": "?", "parameters": _PARAMETERS}}
 _REASONING = ("reasoning_content", "reasoning", "thinking")  # templates differ in which they read
 _MOST_CLOSING_WORDS = 12
+STRFTIME = re.compile(r"strftime_now\((['\"])(.*?)\1\)")
 _TODAY = datetime(2025, 1, 1)  # for templates that print the date, which would change the tokens overnight
+
+
+def plain_template(tokenizer: Any) -> str:
+    """Return the template of a model that has none. Its text has the tokens that the same words have as plain text."""
+    prefix, words = added_prefix(tokenizer), "User: a"
+    if not prefix:
+        return _PLAIN_TURNS
+    opening = "".join(tokenizer.convert_ids_to_tokens(prefix))
+    wanted, found = tokenizer([words, opening + words], add_special_tokens=False)["input_ids"]
+    space = (
+        "" if found == prefix + wanted else " "
+    )  # some tokenizers add one at the start, and not after a special token
+    return f"{{{{ {json.dumps(opening + space)} }}}}{_PLAIN_TURNS}"
 
 
 class ChatTemplate:
@@ -43,10 +57,14 @@ class ChatTemplate:
         self.stops = stops
         self.is_plain = not tokenizer.chat_template
         try:
-            source = PLAIN_TEMPLATE if self.is_plain else tokenizer.get_chat_template(tools=[] if with_tools else None)
+            source = (
+                plain_template(tokenizer)
+                if self.is_plain
+                else tokenizer.get_chat_template(tools=[] if with_tools else None)
+            )
         except ValueError as error:
             raise UserError(str(error)) from None
-        self.source = re.sub(r"strftime_now\((['\"])(.*?)\1\)", lambda call: repr(_TODAY.strftime(call[2])), source)
+        self.source = STRFTIME.sub(lambda call: repr(_TODAY.strftime(call[2])), source)
         special = _special_token_pattern(tokenizer)
         self.symbol = re.compile(f"{special}|.", re.DOTALL)  # a whole special token, or else one character
         self.end_of_turn = re.compile(rf"\s*({special})?")

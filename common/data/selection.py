@@ -17,6 +17,7 @@ from ..system.errors import UserError
 from ..system.files import cache_folder
 from ..system.ranks import gather, on_main, together, warn
 from .rows import normalize_name, parse_columns
+from .served_turns import PLAIN_TURNS
 from .sources import Source, find_source, read_source
 from .tokenizing import EncodedRow, Encoder, TokenFile, cached_tokens, digest
 
@@ -105,6 +106,8 @@ class Data:
     fingerprint: str  # of the tokens and labels selected
     stream: Callable[[int], Iterator[tuple[int, Document]]] | None  # from a position: (next position, document), ...
     streamed_files: Sequence[str] = ()  # the fingerprint knows only their start
+    hub_names: Sequence[str] = ()  # of the training data
+    has_plain_turns: bool = False  # conversations to train on were written in `plain_template`
     own: Documents = field(default_factory=lambda: Documents([]))  # text that the model wrote, to mix in
     calibration: Documents = field(default_factory=lambda: Documents([]))  # documents for calibration alone, if any
 
@@ -256,7 +259,10 @@ def _select(
     versions = [source.version for source in streamed_sources]
     fingerprint = digest([_checksum(train), _checksum(evaluation)], versions)
     streamed_files = [file for source in streamed_sources for file in source.files]
-    return Data(Documents(train), Documents(evaluation), "\n".join(lines), fingerprint, stream, streamed_files)
+    data = Data(Documents(train), Documents(evaluation), "\n".join(lines), fingerprint, stream, streamed_files)
+    data.hub_names = [source.given for source in train_sources if source.kind == "hub"]
+    data.has_plain_turns = any(PLAIN_TURNS in part.file.report["notices"] for part in by_source)
+    return data
 
 
 def _size(parts: _Parts) -> int:

@@ -16,6 +16,7 @@ from .rows import Conversation, Message, is_learned
 
 # A user who wants answers with reasoning, or without, serves the model with one of these.
 _MODES: list[dict[str, Any]] = [{}, *({"enable_thinking": on, "thinking": on} for on in (False, True))]
+PLAIN_TURNS = "the model has no chat template, so turns are written as 'User: ...' and 'Assistant: ...'"
 _MANY_TURNS = 32
 _EMPTY_REASONING = re.compile(r"(?<=<think>)(\s*)</think>\s*$")
 _OPEN_REASONING = re.compile(r"<([\w:]*think\w*)>\s*$")
@@ -40,7 +41,7 @@ def render_as_served(template: ChatTemplate, conversation: Conversation, most_to
 
     notices = []
     if template.is_plain:
-        notices.append("the model has no chat template, so turns are written as 'User: ...' and 'Assistant: ...'")
+        notices.append(PLAIN_TURNS)
     elif spelled_out != conversation:
         notices.append("the chat template has no place for tools, so they are written as text")
     if len(answers) < sum(map(is_learned, spelled_out.messages)):  # the last answer will be cut off

@@ -191,8 +191,8 @@ class Encoder:
         content = pending.content
         if isinstance(content, Document | LeftOut):
             return content
-        prefix = [] if ids[: len(self.prefix)] == self.prefix else self.prefix
         if isinstance(content, str):
+            prefix = [] if ids[: len(self.prefix)] == self.prefix else self.prefix
             eos = self.tokenizer.eos_token_id
             is_cut = len(content) > self._most_characters(pending)
             ending = [] if eos is None or ids[-1:] == [eos] or is_cut else [eos]
@@ -205,9 +205,7 @@ class Encoder:
             if first >= min(len(ids), self.max_length):
                 break
             labels[first:last] = ids[first:last]
-        if not self._template(content).is_plain:
-            prefix = []  # a model's own template writes the first token itself
-        return Document(np.array(prefix + ids), np.array([IGNORED] * len(prefix) + labels))
+        return Document(np.array(ids), np.array(labels))  # a template writes the first token itself
 
     def _truncate_and_check(self, number: int, pending: _Pending, document: Document | LeftOut) -> EncodedRow:
         if isinstance(document, LeftOut):

@@ -3,6 +3,8 @@
 check(model)             raises UserError if the format cannot hold the model; returns what to warn about
 write(model, folder)     writes one tensor at a time, then reads all back and compares with the stage's codes
 commands(model, folder)  how to serve the result, as lines of shell
+
+A warning that begins with an engine's name and "cannot" says that this engine would refuse or misread the result.
 """
 
 from importlib import import_module
@@ -13,6 +15,11 @@ from ..system.errors import UserError, require
 
 FORMATS = {"compressed-tensors": "compressed", "gguf": "gguf_model", "modelopt": "modelopt"}
 FORMATS |= {"mlx": "mlx_model", "mxfp4": "mxfp4", "bf16": "plain"}
+# What each engine reads, best first.
+ENGINES = {"vLLM": ["compressed-tensors", "mxfp4", "modelopt", "bf16"], "llama.cpp": ["gguf"], "mlx-lm": ["mlx"]}
+ENGINES["transformers"] = ["compressed-tensors", "mxfp4", "bf16"]
+_NEEDING_TORCH = {"check_destination": "destination", "whole_or_absent": "destination", "weight_bytes": "destination"}
+_NEEDING_TORCH |= {"model_card": "cards", "repository_for": "publishing", "push": "publishing"}
 _LIBRARIES = {"compressed-tensors": "compressed_tensors", "gguf": "gguf"}
 
 
@@ -43,12 +50,32 @@ def check(model: Any, name: str) -> list[str]:
         raise UserError(f"{refusal} As it is, it can be written with {able}.") from None
 
 
-def usual_format(plan: Any) -> str:
-    return "gguf" if plan.has_gguf_types else "compressed-tensors"
+def usual_format(model: Any) -> str:
+    """Return the format to write if none is asked for. It is never one that transformers would misread."""
+    if model.plan.has_gguf_types:
+        return "gguf"
+    misread = [text for text in check(model, "compressed-tensors") if text.startswith("transformers cannot")]
+    if not misread:
+        return "compressed-tensors"
+    best = {
+        engine: next((name for name in names if _reads(engine, name, model)), None) for engine, names in ENGINES.items()
+    }
+    if best["vLLM"] == best["transformers"] == "mxfp4":
+        return "mxfp4"
+    choices = ", ".join(f"--format {name} for {engine}" for engine, name in best.items() if name)
+    reason = misread[0].partition(". ")[0]
+    raise UserError(f"No packed format of this model suits both vLLM and transformers: {reason}. Give {choices}.")
+
+
+def _reads(engine: str, format_name: str, model: Any) -> bool:
+    try:
+        return not any(text.startswith(f"{engine} cannot") for text in format_module(format_name).check(model))
+    except UserError:
+        return False
 
 
 def __getattr__(name: str) -> Any:
     """Import what needs torch at its first use, so that --help does not wait for it."""
-    if name not in ("check_destination", "whole_or_absent", "weight_bytes", "model_card"):
+    if name not in _NEEDING_TORCH:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(".destination", __name__), name)
+    return getattr(import_module(f".{_NEEDING_TORCH[name]}", __name__), name)

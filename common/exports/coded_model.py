@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ from ..storage.adapters import adapter_tensors, published_as, write_adapter
 from ..storage.model_folder import ModelFolder
 from ..storage.stage_files import combined_digest, layer_digest, read_codes
 from ..system.errors import UserError
-from ..system.files import read_json
+from ..system.files import read_json, write_json
 
 
 @dataclass
@@ -62,6 +63,7 @@ class CodedModel:
         self.metrics = read_json(source.folder / "metrics.json") if "codes_sha256" in self.record else {}
         # The name of a local folder may be private.
         self.public_name = Path(self.record["original_model"]).name if self.record["revision"] else "model"
+        self.checksum = 0  # of what was written, where a format needs a name for that
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.layers: dict[str, LayerSpecs] = {}
         self.memory_names: dict[str, str] = {}
@@ -192,8 +194,30 @@ class CodedModel:
         note = "It is added to the product of the packed weights in the folder above. Both are the trained model."
         write_adapter(Path(folder), adapter, layer_infos, adapter_tensors(adapter, layer_infos, read), base_model, note)
 
+    @property
+    def chat_template(self) -> Any:
+        """The tokenizer's template or its named ones, or else the processor's."""
+        return self.tokenizer.chat_template or self.source.described("chat_template.json").get("chat_template")
+
+    def sampling(self) -> dict[str, float]:
+        """Return how transformers would sample, by llama.cpp's names. Engines have other defaults, so all are given."""
+        given = {
+            key: value for key, value in self.source.described("generation_config.json").items() if value is not None
+        }
+        defaults = {"temperature": 1.0, "top_k": 50, "top_p": 1.0, "min_p": 0.0}
+        settings = {name: given.get(name, default) for name, default in defaults.items()}
+        settings["temperature"] *= bool(given.get("do_sample"))
+        return settings | {"repeat_penalty": given.get("repetition_penalty", 1.0)}
+
     def save_config_and_tokenizer(self, folder: Path) -> None:
+        """Copy them. Engines stop only at the generation config's tokens, so that gets all the stop tokens."""
         self.source.save_config_and_tokenizer(Path(folder), self.config)
+        text = self.config.get_text_config()
+        of_config = {key: getattr(text, key, None) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
+        settings = self.source.described("generation_config.json") or of_config
+        named = settings.get("eos_token_id")
+        if set(self.source.stop_tokens) - set(named if isinstance(named, list) else [named]):
+            write_json(Path(folder, "generation_config.json"), settings | {"eos_token_id": self.source.stop_tokens})
 
     def _read_pieces(self, name: str) -> dict[str, Tensor | CodedMatrix]:
         self._pieces.cache_clear()  # before the next tensor is read, and not after

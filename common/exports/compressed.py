@@ -6,7 +6,6 @@ what transformers loads with, reads them back.
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
 from functools import partial
 from importlib.metadata import version
 from itertools import chain
@@ -25,6 +24,7 @@ from . import plain
 from .advice import check_experts_apart, refuse_partial_kv, vllm_commands
 from .checked_writing import Parts, add_quantization_config, each_tensor, exponent_bytes, float_codes, write_checked
 from .coded_model import CodedMatrix, CodedModel
+from .misreadings import misreadings
 
 FLOAT_LAYOUTS = {"FP8": "float", "NVFP4": "nvfp4-pack", "MXFP4": "mxfp4-pack", "MXFP8": "mxfp8"}
 
@@ -34,38 +34,11 @@ def check(model: CodedModel) -> list[str]:
     refuse_partial_kv(model, "compressed-tensors")
     if theirs := [spec for spec in model.plan.weights.values() if spec.grid.in_gguf]:
         raise UserError(f"--format compressed-tensors cannot hold {theirs[0]}, a type of llama.cpp.")
-    warnings = check_experts_apart(model, "compressed-tensors") + engines.warnings_for(model.layers)
+    warnings = check_experts_apart(model, "compressed-tensors") + engines.warnings_for(
+        model.layers, model.config.model_type
+    )
     advice = "To run the trained weights in transformers, export with --format bf16."
-    return warnings + [f"transformers {text}. {advice}" for text in misread(model)]
-
-
-def misread(model: CodedModel) -> Iterator[str]:
-    """Yield what transformers gets wrong about this model's packed form."""
-    layers = model.layers.values()
-    packed = {name: model.layers[name].kind for name in model.schemes}
-    if odd := [name for name, kind in packed.items() if kind in ("conv1d", "router", "embedding")]:
-        yield f"cannot load quantized layers that are not nn.Linear ({engines.name_some(odd)})"
-    elif model.kv and any(layer.kind == "conv1d" for layer in layers):
-        yield "leaves the KV cache of GPT-2's attention unquantized"
-    if packed and model.config.model_type in ("falcon", "gpt_bigcode"):
-        yield "cannot load this family packed, since it initializes weights that packed layers do not have"
-    specs = [spec for layer in layers for spec in (layer.weight, layer.input) if spec]
-    if model.dtype == torch.float32 and any(spec.grid.is_microscaled for spec in specs):
-        yield "runs NVFP4 and MX formats only in bfloat16, and this chain is float32"
-    experts = {(layer.weight, layer.input) for layer in layers if layer.kind == "expert"}
-    if not experts or not model.is_quantized:
-        return
-    weight, inputs = next(iter(experts))
-    if model.taken_apart:
-        yield "cannot load this family's experts packed, since it expects them as one tensor"
-    elif len(experts) > 1 or not weight:
-        yield "may fail to load a packed model whose experts are unquantized, or not all quantized alike"
-    elif weight.format in ("NVFP4", "MXFP8") or weight.per == "block" or engines.is_w8a8(weight, inputs):
-        yield f"cannot load experts with {engines.describe(weight, inputs)} correctly"
-    elif not weight.symmetric:
-        yield "cannot load experts with zero points correctly"
-    elif inputs:
-        yield "leaves the activations of experts unquantized, so its loss will differ from the stage's"
+    return warnings + [f"transformers {text}. {advice}" for text in misreadings(model)]
 
 
 def write(model: CodedModel, folder: Path) -> None:
@@ -164,9 +137,13 @@ def quantization_config(model: CodedModel) -> dict[str, Any]:
     targets: dict[tuple[Spec | None, Spec | None], set[str]] = defaultdict(set)
     for name, scheme in sorted(schemes.items(), key=lambda item: item[1] in commonest):  # "Linear" is matched last
         targets[scheme] |= {"Linear"} if by_class.get(name) in commonest else patterns(model, name)
-    for fused, scheme in engines.fused_alike(model.layers).items():  # SGLang tries "Linear" before a layer's parts
+    ignored = {pattern for name in model.left_alone() for pattern in patterns(model, name)}
+    # SGLang tries "Linear" before a fused matrix's parts, and so does vLLM where the model lacks one of them.
+    for fused, scheme in engines.fused_alike(model.layers).items():
         if scheme in targets and scheme not in commonest:
             targets[scheme].add(fused)
+        elif not any(scheme):
+            ignored.add(fused)
     groups = [{"targets": sorted(names), **group(*scheme)} for scheme, names in targets.items()]
     layouts = {entry["format"] for entry in groups} or {"dense"}
     return {
@@ -175,7 +152,7 @@ def quantization_config(model: CodedModel) -> dict[str, Any]:
         "quantization_status": "compressed",
         "format": layouts.pop() if len(layouts) == 1 else "mixed-precision",
         "config_groups": {f"group_{index}": entry for index, entry in enumerate(groups)},
-        "ignore": sorted({pattern for name in model.left_alone() for pattern in patterns(model, name)}),
+        "ignore": sorted(ignored),
         "kv_cache_scheme": arguments(next(iter(model.kv.values()), None)),
     }
 

@@ -3,9 +3,10 @@
 from dataclasses import replace
 
 from ..quant.plan import Plan
-from ..schemes.engines import LayerSpecs, warnings_for
+from ..schemes.engines import warnings_for
 from ..storage.layout import Layout
 from ..storage.model_folder import ModelFolder
+from ..system.errors import UserError
 from ..system.ranks import say, warn
 from ..system.sizes import as_size
 from . import FORMATS, format_module, refusals, usual_format
@@ -17,25 +18,28 @@ def report_exports(model: ModelFolder, plan: Plan, dry_run: bool) -> None:
     """Say which formats can hold the result, and how large it will be. Warn of what engines would not run."""
     if not plan.is_quantized:
         return
+    stage = _stage_to_come(model, plan, dry_run)
     if not model.plan.is_quantized:  # or else an earlier run has warned
-        infos = model.layer_infos.items()
-        layers = {name: LayerSpecs(i.shape, plan.weights.get(name), plan.inputs.get(name), i.kind) for name, i in infos}
-        for warning in warnings_for(layers):
+        for warning in warnings_for(stage.in_matrices.layers, model.config.model_type):
             warn(warning)
-    refused = refusals(_stage_to_come(model, plan, dry_run))
+    refused = refusals(stage)
     able = [name for name in FORMATS if name not in refused]
     say(f"export.py can write the result as --format {', '.join(able)}.")
     if dry_run or able == ["bf16"]:
         for reason in refused.values():
             say(f"  {reason}")
-    if usual_format(plan) in able:
-        say(f"As {usual_format(plan)} its weights will take {as_size(expected_bytes(model, plan, dry_run))}.")
+    if (packed := "gguf" if plan.has_gguf_types else "compressed-tensors") in able:
+        say(f"As {packed} its weights will take {as_size(expected_bytes(model, plan, dry_run))}.")
+        try:
+            usual_format(stage)
+        except UserError as refusal:
+            say(f"export.py will need a --format. {refusal}")
 
 
 def expected_bytes(model: ModelFolder, plan: Plan, dry_run: bool) -> int:
-    """Return the size of the weights' files in the usual format."""
+    """Return the size of the weights' files as GGUF for llama.cpp's types, and else as compressed-tensors."""
     stage = _stage_to_come(model, plan, dry_run)
-    if usual_format(plan) != "gguf":
+    if not plan.has_gguf_types:
         return folder_bytes(stage.in_matrices)
     gguf = format_module("gguf")
     gguf.check(stage)

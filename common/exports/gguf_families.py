@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from ..system.errors import UserError
+from .advice import period_of_full_attention
 
 ARCHITECTURES = {  # by the text decoder's model_type. On text alone, a Qwen that sees pictures is the plain one
     **dict.fromkeys(("llama", "mistral", "mixtral"), Arch.LLAMA),
@@ -149,9 +150,7 @@ def rotated_size(config: Any) -> int:
 
 
 def _period_of_full_attention(config: Any) -> int:
-    full = [kind == "full_attention" for kind in config.layer_types]
-    period = [*full, True].index(True) + 1
-    if full != [(index + 1) % period == 0 for index in range(len(full))]:
+    if not (period := period_of_full_attention(config)):
         raise refuse(f"layer_types that do not repeat ({config.layer_types})")
     return period
 
@@ -175,6 +174,7 @@ def add_gemma_settings(writer: gguf.GGUFWriter, config: Any) -> None:
         if local["rope_type"] != "default":
             raise refuse(f"rope scaling in sliding layers ({local})")
         writer.add_rope_freq_base_swa(local["rope_theta"])
+        writer.add_float32(f"{writer.arch}.rope.local.freq_base", local["rope_theta"])  # Ollama's name for it
     if config.model_type == "gemma2":  # llama.cpp always caps Gemma 2; a cap this far away changes nothing
         writer.add_attn_logit_softcapping(config.attn_logit_softcapping or 1e6)
         writer.add_final_logit_softcapping(config.final_logit_softcapping or 1e6)

@@ -5,6 +5,7 @@ import re
 import shlex
 import statistics
 import tempfile
+import zlib
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
@@ -18,7 +19,8 @@ from torch import Tensor
 from ..quant.formats import Spec
 from ..schemes.engines import name_some
 from ..schemes.gguf_mixes import with_llama_cpp_widths
-from . import gguf_tokenizer
+from ..system.files import write_text
+from . import gguf_tokenizer, ollama
 from .advice import lost_rounding, refuse_adapter
 from .checked_writing import bytes_checksum, each_tensor, require_match, value_checksum
 from .coded_model import CodedMatrix, CodedModel
@@ -26,6 +28,7 @@ from .gguf_blocks import blocks, type_name
 from .gguf_families import ARCHITECTURES, add_settings, context_length, name_to_look_up, rearrange, refuse, rope_tensors
 
 FILE_TYPES = {Type.MXFP4: "MOSTLY_MXFP4_MOE", Type.F32: "ALL_F32"}
+SAMPLING_KEYS = {"temperature": "temp", "repeat_penalty": "penalty_repeat"}
 EXPERT = re.compile(r"(?<=\.experts)\.(\d+)")
 
 
@@ -54,8 +57,9 @@ def check(model: CodedModel) -> list[str]:
         ):
             why = f"its blocks would straddle the runs of {info.shape[-1]} columns that llama.cpp reads"
             raise refuse(f"{spec} in {name}: {why}", "Give that layer a type with blocks of 32, such as IQ4_NL.")
-    gguf_tokenizer.splitting_rule(gguf_tokenizer.describe(model.tokenizer))
     warnings = lost_rounding(model, "gguf")
+    warnings += gguf_tokenizer.reading_of(model.tokenizer, model.chat_template).warnings
+    warnings += ollama.modelfile(model)[1]
     if model.unchanged:
         warnings.append(f"A GGUF file holds only the text decoder, so {name_some(list(model.unchanged))} stay behind.")
     if unheard := model.source.stop_tokens[3:]:
@@ -99,16 +103,18 @@ def slots(model: CodedModel) -> dict[str, Slot]:
 def write_header(model: CodedModel, path: Path, layout: dict[str, Slot]) -> None:
     config = model.config.get_text_config()
     writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[ARCHITECTURES[config.model_type]])
-    writer.add_name(model.public_name)
+    reading = gguf_tokenizer.reading_of(model.tokenizer, model.chat_template)
+    writer.add_name(reading.name_for(model.public_name))
     commonest = statistics.mode(slot.type for slot in layout.values() if len(slot.shape) > 1)
     labels = (f"MOSTLY_{name}{size}" for name in (model.plan.quant_cfg, commonest.name) for size in ("", "_M"))
     label = next((label for label in labels if label in gguf.LlamaFileType.__members__), None)
     writer.add_file_type(gguf.LlamaFileType[label or FILE_TYPES[commonest]])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     add_settings(writer, config, {name: slot.shape for name, slot in layout.items()})
-    of_its_processor = model.source.described("chat_template.json").get("chat_template")
-    rows, template = layout["token_embd.weight"].shape[0], model.tokenizer.chat_template or of_its_processor
-    gguf_tokenizer.add_tokenizer(writer, model.tokenizer, rows, model.source.stop_tokens, template)
+    rows = layout["token_embd.weight"].shape[0]
+    gguf_tokenizer.add_tokenizer(writer, model.tokenizer, rows, model.source.stop_tokens, reading)
+    for name, value in model.sampling().items():
+        getattr(writer, f"add_sampling_{SAMPLING_KEYS.get(name, name)}")(value)
     for name, slot in layout.items():
         shape = (len(slot.sources), *slot.shape) if EXPERT.search(slot.sources[0]) else slot.shape
         writer.add_tensor_info(name, shape, np.dtype("float32"), slot.bytes_per_source * len(slot.sources), slot.type)
@@ -125,13 +131,19 @@ def _layout(model: CodedModel) -> tuple[dict[str, Slot], dict[str, Tensor]]:
 
 
 def write(model: CodedModel, folder: Path) -> None:
-    """Write model.gguf, and read it back.
+    model.checksum = _write_file(model.in_matrices, folder / "model.gguf")
+    if modelfile := ollama.modelfile(model)[0]:
+        write_text(folder / "Modelfile", modelfile)
+
+
+def _write_file(model: CodedModel, path: Path) -> int:
+    """Write the file, read it back, and return a checksum of all that it holds.
 
     The header fixes where every tensor goes, so each is written as it comes, even one expert of many.
     """
-    model = model.in_matrices
-    path, (layout, extra), config = folder / "model.gguf", _layout(model), model.config.get_text_config()
+    (layout, extra), config = _layout(model), model.config.get_text_config()
     write_header(model, path, layout)
+    checksum = zlib.crc32(path.read_bytes())
     places: dict[str, tuple[int, Slot]] = {}
     end = path.stat().st_size
     for slot in layout.values():
@@ -163,13 +175,11 @@ def write(model: CodedModel, folder: Path) -> None:
         else:
             found = bytes_checksum(data)
         require_match(name, found == expected[name])
+    return zlib.crc32(repr(expected).encode(), checksum)
 
 
 def commands(model: CodedModel, folder: str) -> list[str]:
-    path, name = f"{folder}/model.gguf", re.sub(r"[^a-z0-9.]+", "-", model.public_name.lower())
-    name = name.strip("-.") or "model"
-    for_ollama = f"echo 'FROM ./model.gguf' > Modelfile && ollama create {name} && ollama run {name}"
-    return [shlex.join(["llama-server", "--model", path]), f"(cd {shlex.quote(folder)} && {for_ollama})"]
+    return [shlex.join(["llama-server", "--model", f"{folder}/model.gguf"]), *ollama.commands(model, folder)]
 
 
 def file_bytes(model: CodedModel) -> int:

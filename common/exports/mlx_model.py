@@ -2,7 +2,8 @@
 
 import re
 import shlex
-from collections import Counter
+from collections import Counter, defaultdict
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,15 @@ from ..quant.packing import pack, to_fields, unpack
 from ..quant.quantizers import dequantize
 from ..schemes.engines import LayerSpecs, name_some
 from ..system.errors import UserError
+from ..system.files import read_json, write_json
 from . import plain
 from .advice import lost_rounding, refuse_adapter
 from .checked_writing import Parts, add_quantization_config, each_tensor, write_checked
-from .coded_model import CodedMatrix, CodedModel
+from .coded_model import CodedMatrix, CodedModel, Items
+from .mlx_config import as_mlx_reads, check_settings
 
 GROUPS = (128, 64, 32)
+_IN_MLX = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 
 
 def _settings(layer: LayerSpecs) -> dict[str, int] | None:
@@ -33,42 +37,82 @@ def _settings(layer: LayerSpecs) -> dict[str, int] | None:
 
 def check(model: CodedModel) -> list[str]:
     refuse_adapter(model, "mlx")
+    check_settings(model.config)
     layers = {name: layer for name, layer in model.in_matrices.layers.items() if layer.weight}
     if odd := [name for name, layer in layers.items() if not _settings(layer)]:
         problem = f"--format mlx cannot hold {layers[odd[0]].weight} in {name_some(odd)}"
         raise UserError(f"{problem}: it has nn.Linear layers of even integers, in groups that 32 divides. Use INT4_W.")
     experts = [layer for layer in model.layers.values() if layer.kind == "expert"]
-    if model.in_matrices.taken_apart or len({str(_settings(layer)) for layer in experts}) > 1:
+    if model.in_matrices.taken_apart or len({layer.weight for layer in experts}) > 1:
         fix = "Calibrate with --ignore experts."
         raise UserError(f"--format mlx holds experts that are saved one by one, and all in one format. {fix}")
     return lost_rounding(model, "mlx")
 
 
 def write(model: CodedModel, folder: Path) -> None:
-    model = model.in_matrices
+    _write_weights(model.in_matrices, folder)
+    write_json(folder / "config.json", as_mlx_reads(read_json(folder / "config.json"), model.config))
+
+
+def _write_weights(model: CodedModel, folder: Path) -> None:
     settings = {name: found for name, layer in model.layers.items() if (found := _settings(layer))}
     if not settings:
         return plain.write(model, folder)
 
+    first_expert = {_stack_of(name): name for name in reversed(settings)}  # any other layer stands for itself
+
     def encode(layer: str, coded: CodedMatrix) -> Parts:
         if not coded.spec:
             return {"weight": model.on_disk(layer, coded.codes.to(model.dtype))}
-        return _affine(coded, coded.spec, settings[layer]["group_size"], model.dtype)
+        parts = _affine(coded, coded.spec, settings[first_expert[layer]]["group_size"], model.dtype)
+        rows = model.layers[first_expert[layer]].shape[0]
+        return parts if layer in settings else {word: part.unflatten(0, (-1, rows)) for word, part in parts.items()}
 
     def decode(layer: str, parts: Parts) -> Tensor:
-        group, bits = settings[layer].values()
-        fields = unpack(parts["weight"].view(torch.int32), bits, model.layers[layer].shape[-1]).unflatten(
-            -1, (-1, group)
-        )
+        group, bits = settings[first_expert[layer]].values()
+        width = model.layers[first_expert[layer]].shape[-1]
+        fields = unpack(parts["weight"].view(torch.int32), bits, width).unflatten(-1, (-1, group))
         return (fields * parts["scales"].float()[..., None] + parts["biases"].float()[..., None]).flatten(-2)
 
-    write_checked(model, folder, each_tensor(model), encode, decode)
+    write_checked(model, folder, _with_experts_stacked(model), encode, decode)
     # mlx-lm has names of its own for experts, so theirs is the format that goes without a name.
     experts = {name: each for name, each in settings.items() if re.search(r"experts\.\d+\.", name)}
     [(usual, _)] = Counter(tuple(each.items()) for each in (experts or settings).values()).most_common(1)
     others = {_module_in_mlx(name): each for name, each in settings.items() if each != dict(usual)}
     quantization: dict[str, Any] = dict(usual) | {"mode": "affine"} | others
     add_quantization_config(folder, quantization, "quantization")
+
+
+def _stack_of(layer: str) -> str:
+    """Return mlx-lm's name for all the experts' matrices of one kind. In some families it stacks only plain ones."""
+    expert = re.fullmatch(r"(.*)\.experts\.\d+\.(\w+)", layer)
+    return f"{expert[1]}.switch_mlp.{_IN_MLX.get(expert[2], expert[2])}" if expert else layer
+
+
+def _with_experts_stacked(model: CodedModel) -> Items:
+    """Yield the model's tensors, with the quantized experts of a block as one matrix of all their rows."""
+    counts = Counter(map(_stack_of, model.schemes))
+    waiting: dict[str, dict[str, CodedMatrix]] = defaultdict(dict)
+    for name, item in each_tensor(model):
+        layer = name.removesuffix(".weight")
+        if (stack := _stack_of(layer)) == layer or not (isinstance(item, CodedMatrix) and item.spec):
+            yield name, item
+            continue
+        waiting[stack][layer] = item
+        if len(waiting[stack]) == counts[stack]:
+            experts = [each for _, each in sorted(waiting.pop(stack).items(), key=lambda pair: (len(pair[0]), pair[0]))]
+            yield f"{stack}.weight", _joined(experts)
+
+
+def _joined(matrices: list[CodedMatrix]) -> CodedMatrix:
+    def rows_of(field: str) -> Any:
+        parts = [getattr(each, field) for each in matrices]
+        return None if parts[0] is None else torch.cat([part.expand(len(matrices[0].codes), -1) for part in parts])
+
+    spec = matrices[0].spec
+    assert spec
+    spec = replace(spec, per="channel") if spec.per == "tensor" else spec
+    return CodedMatrix(spec, rows_of("codes"), rows_of("scale"), rows_of("zero_point"), None, None, None)
 
 
 def _module_in_mlx(name: str) -> str:

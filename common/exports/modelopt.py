@@ -51,7 +51,7 @@ def check(model: CodedModel) -> list[str]:
     warnings = ["transformers cannot load this layout correctly. For it, export with --format compressed-tensors."]
     experts = any(layer.kind == "expert" and layer.weight for layer in model.layers.values())
     if algorithm(model) == "FP8_PER_CHANNEL_PER_TOKEN" and experts:
-        warnings.append("vLLM reads per-channel FP8 experts only from --format compressed-tensors.")
+        warnings.append("vLLM cannot load per-channel FP8 experts, but from --format compressed-tensors.")
     return warnings + check_experts_apart(model, "modelopt") + engines.warnings_for(model.layers)
 
 

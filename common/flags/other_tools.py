@@ -59,7 +59,8 @@ _ANSWERS = {
     "pyt_ckpt_path export_path": "Use export.py's --model_name_or_path and --output_dir.",
     "save_safetensors save_only_model save_on_each_node": "Results are always safetensors, and checkpoints always "
     "hold all that a resume needs. Leave it out.",
-    "push_to_hub hub_*": "Run export.py, then upload its folder with `hf upload`.",
+    "push_to_hub hub_*": "export.py uploads, with --push_to_hub, --hub_model_id and --hub_private_repo. Log in with "
+    "`hf auth login`.",
     "use_cpu no_cuda": "To run on the CPU, set CUDA_VISIBLE_DEVICES to nothing.",
     "torch_compile_*": "Use --torch_compile true or false.",
     "assistant_only_loss completion_only_loss": "Only the assistant's turns carry labels already. Leave it out.",

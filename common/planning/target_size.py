@@ -9,6 +9,7 @@ from ..exports.forecast import expected_bytes
 from ..quant.formats import Spec
 from ..quant.plan import Plan
 from ..schemes.budget import Option, as_rules, choose, options_for, squared_error, with_formats
+from ..schemes.fused_layers import fused_layers
 from ..schemes.rules import Scheme
 from ..storage.model_folder import ModelFolder
 from ..system.errors import UserError
@@ -52,6 +53,17 @@ class Budget:
         return replace(with_formats(self.plan, formats), masks=[], inputs={}, kv={}, packed=False, adapter=None)
 
 
+def _fused_into(model: ModelFolder) -> dict[str, str]:
+    """Name the whole that each layer is a part of for vLLM. transformers also wants all experts of a model alike."""
+    on_disk: dict[str, str] = {}
+    for name, info in model.projections.items():
+        if info.kind != "expert":
+            pieces = model.layout.to_disk(info.parameter, model.layout.tensors[info.parameter].detach())
+            on_disk |= {piece.removesuffix(".weight"): name for piece in pieces}
+    found = {on_disk[part]: whole for whole, parts in fused_layers(on_disk).items() for part in parts}
+    return found | {name: "experts" for name, info in model.projections.items() if info.kind == "expert"}
+
+
 def budget_for(model: ModelFolder, settings: Quantization, lora: Lora, masked: list[str]) -> Budget:
     assert settings.target_size
     target = parse_size(settings.target_size)
@@ -62,7 +74,7 @@ def budget_for(model: ModelFolder, settings: Quantization, lora: Lora, masked: l
     # llama.cpp's names cover the embedding and the head, so there those are chosen for too.
     chooses_ends = plan.has_gguf_types and not settings.embedding_format
     fixed = [] if chooses_ends else [name for name, info in model.layer_infos.items() if info.role != "projection"]
-    options = options_for(plan, model.layer_infos, fixed, model.config.dtype)
+    options = options_for(plan, model.layer_infos, fixed, _fused_into(model), model.config.dtype)
     if not options:
         problem = f"--target_size chooses the weights' formats, and --quant_cfg {settings.quant_cfg} quantizes none."
         raise UserError(problem)

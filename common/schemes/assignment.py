@@ -9,6 +9,7 @@ from ..quant.formats import BLOCK, Spec
 from ..quant.plan import LayerInfo, Plan
 from ..system.errors import UserError, did_you_mean
 from ..system.ranks import say
+from .engines import for_experts
 from .presets import STOCK_EXCLUSIONS
 from .rules import CLASSES_WITHOUT_QUANTIZERS, Rule, Scheme
 
@@ -82,8 +83,13 @@ def assign(
             plan.left_alone[name] = "narrower than a group"
             continue
         weight = _chosen_spec(scheme, choices, f"{name}.weight_quantizer")
+        activations = _chosen_spec(scheme, choices, f"{name}.input_quantizer")
+        is_usual_group = bool(choice.format_rule and choice.format_rule.default_group)
+        if scheme.fits_experts and name in experts:
+            regrouped, activations = for_experts(weight, activations)
+            weight = regrouped if is_usual_group else weight
         if weight:
-            may_shrink = bool(choice.format_rule and choice.format_rule.default_group and weight.is_integer)
+            may_shrink = is_usual_group and weight.is_integer
             spec = _fit_to_layer(weight, name, info, may_shrink)
             if may_shrink and name in experts:
                 # Engines read all of a block's experts with one scheme, so its group must fit each of their matrices.
@@ -93,7 +99,6 @@ def assign(
             if spec != weight:
                 smaller_groups[info.shape[-1]] = spec.group_size
                 default_size = weight.group_size
-        activations = _chosen_spec(scheme, choices, f"{name}.input_quantizer")
         if activations:
             plan.inputs[name] = _fit_to_layer(activations, name, info, may_shrink=False)
         if not weight and not activations:

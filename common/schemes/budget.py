@@ -6,7 +6,7 @@ The KL that a layer causes is taken to be its format's squared error times the l
 import heapq
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
@@ -18,7 +18,6 @@ from ..quant.packing import stored_bytes
 from ..quant.plan import LayerInfo, Plan
 from ..quant.quantizers import fake_quantize_weight
 from ..quant.scale_search import find_scales, find_signed_scales
-from .engines import FUSED
 from .presets import ACTIVATION_FORMATS, INTEGER_BITS, NAMED_FORMATS, WEIGHT_FORMATS
 from .rules import QUANTIZERS, Scheme
 
@@ -31,20 +30,18 @@ class Option(NamedTuple):
 
 
 def options_for(
-    plan: Plan, layer_infos: dict[str, LayerInfo], fixed: list[str], dtype: torch.dtype
+    plan: Plan, layer_infos: dict[str, LayerInfo], fixed: list[str], fused_into: dict[str, str], dtype: torch.dtype
 ) -> list[list[Option]]:
     """Return the options of each set of layers that must share a format, from small to large.
 
-    Layers in `fixed` keep the plan's format. An option is dropped if a smaller one has no more error.
+    Layers in `fixed` keep the plan's format, and those that are `fused_into` one matrix share theirs.
+    An option is dropped if a smaller one has no more error.
     """
     is_gguf = plan.has_gguf_types
     layer_sets = defaultdict(list)
     for name in plan.weights:
         if name not in fixed:
-            key = (
-                name if is_gguf else _shared_format_key(name, layer_infos[name])
-            )  # llama.cpp has a type for each tensor
-            layer_sets[key].append(name)
+            layer_sets[name if is_gguf else fused_into.get(name, name)].append(name)  # llama.cpp fuses nothing
 
     all_options = []
     for names in layer_sets.values():
@@ -62,14 +59,6 @@ def options_for(
                 worthwhile.append(option)
         all_options.append(worthwhile)
     return all_options
-
-
-def _shared_format_key(name: str, info: LayerInfo) -> Hashable:
-    """Return one key for the layers that engines read with one scheme: all experts, or the parts of a fused matrix."""
-    if info.kind == "expert":
-        return "experts"
-    fused = FUSED.search(name)
-    return (name[: fused.start()], fused.lastgroup) if fused else name
 
 
 def _suits(spec: Spec | None, info: LayerInfo, is_pruned: bool) -> bool:

@@ -1,4 +1,4 @@
-"""Says what serving engines accept. The facts come from the source of vLLM 0.36 and SGLang 1.0; see docs/schemes.md."""
+"""Says what serving engines accept. `make vllm-check` tests this against vLLM 0.36; SGLang 1.0 was only read."""
 
 import math
 import re
@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ..quant.formats import BLOCK, Spec
+from .fused_layers import fused_layers
 
-# vLLM makes one matrix of q, k and v, one of gate and up, and one module of all the experts of a block.
-FUSED = re.compile(r"(?<=\.)experts\.\d+\..*|(?P<qkv>[qkv]_proj)$|(?P<mlp>gate_proj|up_proj)$")
+_USUAL_GROUP = 128
+_WITH_PACKED_EMBEDDINGS = ("llama", "qwen3", "qwen3_moe")
 # Tensor parallelism cuts these along K, where the groups lie, and the others along N.
 CUT_ALONG_K = ("o_proj", "out_proj", "down_proj", "c_proj", "w2", "fc2", "dense", "dense_4h_to_h")
 
@@ -54,8 +55,32 @@ def has_kernel(layer: LayerSpecs) -> bool:
         return (weight.per, activations.per) == ("channel", "token") or not is_expert
     if activation_scheme == ("FP8", "token"):
         return weight == Spec("INT4", "group", 128)
+    if is_expert and not weight.symmetric and weight.format == "INT8":
+        return False
+    if is_expert and weight.per == "channel":
+        return _needs_marlin(layer)
     dynamic_int8 = activation_scheme in (("INT8", "token"), ("INT8", "group"))
     return weight.per in ("channel", "group") and (not activations or (dynamic_int8 and not is_expert))
+
+
+def _needs_marlin(layer: LayerSpecs) -> bool:
+    """Say whether these are experts that only vLLM's Marlin kernel loads: INT4 or INT8 with a scale for each row."""
+    weight = layer.weight
+    if not (layer.kind == "expert" and weight and weight.per == "channel" and not layer.input):
+        return False
+    return weight.format == "INT4" or (weight.format == "INT8" and weight.symmetric)
+
+
+def for_experts(weight: Spec | None, activations: Spec | None) -> tuple[Spec | None, Spec | None]:
+    """Return the nearest formats to these that vLLM runs in experts, on any GPU and with no flag."""
+    if weight is None or weight.grid.in_gguf:
+        return weight, activations
+    if weight.format == "FP8" and activations is None:
+        return weight, Spec("FP8", "group", BLOCK) if weight.per == "block" else Spec("FP8", "token")
+    if weight.is_integer and (activations is None or (activations.is_integer and not is_w8a8(weight, activations))):
+        symmetric = weight.symmetric or weight.format == "INT8"
+        return Spec(weight.format, "group", weight.group_size or _USUAL_GROUP, symmetric), None
+    return weight, activations
 
 
 def _sglang_refuses(layer: LayerSpecs) -> bool:
@@ -67,30 +92,34 @@ def _sglang_refuses(layer: LayerSpecs) -> bool:
 
 def fused_alike(layers: dict[str, LayerSpecs]) -> dict[str, tuple[Spec | None, Spec | None]]:
     """Return the scheme of each fused matrix whose parts all have the same one, by the engines' name for the matrix."""
-    schemes = defaultdict(set)
-    for name, layer in layers.items():
-        match = FUSED.search(name)
-        if match and (match["qkv"] or match["mlp"]):
-            fused = name[: match.start()] + ("qkv_proj" if match["qkv"] else "gate_up_proj")
-            schemes[fused].add((layer.weight, layer.input))
+    schemes = {name: each for name, each in _schemes_of_parts(layers).items() if not name.endswith(".experts")}
     return {name: each.pop() for name, each in schemes.items() if len(each) == 1}
 
 
-def warnings_for(layers: dict[str, LayerSpecs]) -> list[str]:
-    """Return the reasons why an engine would refuse these layers, or compute them otherwise than in training."""
+def _schemes_of_parts(layers: dict[str, LayerSpecs]) -> dict[str, set[tuple[Spec | None, Spec | None]]]:
+    fused = fused_layers(layers)
+    return {name: {(layers[part].weight, layers[part].input) for part in parts} for name, parts in fused.items()}
+
+
+def warnings_for(layers: dict[str, LayerSpecs], family: str = "") -> list[str]:
+    """Return the reasons why an engine would refuse these layers, or compute them otherwise than in training.
+
+    The layers go by their names on disk, where a tied head is absent.
+    """
     if any(layer.weight and layer.weight.grid.in_gguf for layer in layers.values()):
         return []  # these are for llama.cpp, whose limits the export's own check knows
     layers_by_warning: dict[str, list[str]] = defaultdict(list)
-    fused: dict[str, set[tuple[Spec | None, Spec | None]]] = defaultdict(set)
+    is_tied = all(layer.kind != "head" for layer in layers.values())
     for name, layer in layers.items():
         for warning in _layer_warnings(name, layer):
             layers_by_warning[warning].append(name)
-        match = FUSED.search(name)
-        if match:
-            parts = {"qkv": "{q,k,v}_proj", "mlp": "{gate,up}_proj", None: "experts"}[match.lastgroup]
-            fused[name[: match.start()] + parts].add((layer.weight, layer.input))
-    mixed = "vLLM fuses layers that are quantized differently here; give them all one rule"
-    for name, schemes in fused.items():
+        if layer.kind == "embedding" and layer.weight and (is_tied or family not in _WITH_PACKED_EMBEDDINGS):
+            known = f"only where it is not tied to the head, in {', '.join(_WITH_PACKED_EMBEDDINGS)}"
+            layers_by_warning[f"vLLM cannot load a quantized embedding in every model: it is known to {known}"].append(
+                name
+            )
+    mixed = "vLLM cannot load layers that it fuses, and that are quantized differently here; give them all one rule"
+    for name, schemes in _schemes_of_parts(layers).items():
         if len(schemes) > 1:
             layers_by_warning[mixed].append(name)
     return [f"{warning} ({name_some(names)})." for warning, names in layers_by_warning.items()]
@@ -102,20 +131,20 @@ def _layer_warnings(name: str, layer: LayerSpecs) -> Iterator[str]:
     if not has_kernel(layer):
         nearest = "INT4_W or INT8_W_INT8_A" if not weight or weight.is_integer else "FP8_W_FP8_A or NVFP4_W"
         where = {"expert": " in experts", "embedding": " in an embedding"}.get(layer.kind, "")
-        yield f"vLLM has no GPU kernel for {scheme}{where}; it has one for --quant_cfg {nearest}"
+        yield f"vLLM cannot run {scheme}{where}: it has no GPU kernel for that. It has one for --quant_cfg {nearest}"
     elif weight:
-        if weight.grid.scale_type == "e8m0" and not activations:
+        if weight.is_integer and activations and activations.format == "FP8":
+            yield f"vLLM cannot run {scheme} but on Hopper"
+        elif weight.grid.scale_type == "e8m0" and not activations:
             yield f"on Blackwell vLLM rounds activations to {weight.format} too, which this scheme leaves out"
         elif weight.per == "block" and activations and activations.group_size != BLOCK:
             yield f"with FP8 blocks vLLM scales activations in groups of {BLOCK}, not as {activations}"
-        if layer.kind == "embedding":
-            yield "vLLM loads a quantized embedding in few families: in Gemma 3, and not in Llama"
-        elif _sglang_refuses(layer):
-            yield f"SGLang refuses {scheme}; vLLM serves it"
+        if _sglang_refuses(layer):
+            yield f"SGLang refuses {scheme}"
     # Only the last part of a fused matrix may end in a partial block.
     is_followed = name.endswith(("q_proj", "k_proj", "gate_proj", "w1"))
     if weight and weight.per == "block" and is_followed and layer.shape[-2] % BLOCK:
-        yield f"vLLM refuses FP8 blocks in fused layers whose rows are no multiple of {BLOCK}"
+        yield f"vLLM cannot load FP8 blocks in fused layers whose rows are no multiple of {BLOCK}"
 
 
 def kinds_of_layers(names: list[str]) -> list[str]:
@@ -165,6 +194,8 @@ def vllm_command(folder: str, layers: dict[str, LayerSpecs], adapter_rank: int =
     needs_humming = (each for each in layers.values() if has_kernel(each) and not is_w8a8(each.weight, each.input))
     if any(layer.input and layer.input.is_integer for layer in needs_humming):
         words += ["--linear-backend", "humming"]
+    if any(map(_needs_marlin, layers.values())):  # on Hopper vLLM would choose Humming, which then fails
+        words += ["--moe-backend", "marlin"]
     if adapter_rank:
         allowed = next((rank for rank in (8, 16, 32, 64, 128, 256, 320, 512) if rank >= adapter_rank), adapter_rank)
         words += ["--enable-lora", "--max-lora-rank", str(allowed), "--lora-modules", f"trained={folder}/adapter_model"]

@@ -61,6 +61,7 @@ class Scheme:
     algorithm: str | None = None
     smoothing_strength: float | None = None
     tied: bool = False  # the embedding's format is the head's too, and a model that ties the two keeps them so
+    fits_experts: bool = False  # experts get the nearest formats that engines run there
 
     @property
     def casts_kv(self) -> bool:
@@ -85,7 +86,7 @@ def _scheme_from_name(value: str, model: MixFacts | None) -> Scheme:
     words = GRAMMAR.fullmatch(name)
     if words:
         specs = WEIGHT_FORMATS[words[1]], ACTIVATION_FORMATS.get(words[2]), NAMED_FORMATS["kv"].get(words[3])
-        return scheme_from_preset(name, Preset(*specs, algorithm=None), ())
+        return replace(scheme_from_preset(name, Preset(*specs, algorithm=None), ()), fits_experts=True)
     if name in NEAREST:
         raise UserError(f"--quant_cfg {value}: this ModelOpt preset is not supported. The nearest is {NEAREST[name]}.")
     if "." in value or "/" in value:

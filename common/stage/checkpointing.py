@@ -29,7 +29,7 @@ def save_checkpoint(run: Run, model: LanguageModel, optimizers: Optimizers, prog
 
     with files.new_checkpoint(run.output, progress.step, manifest, shards, unsharded) as folder:
         save_adapter(run, model, folder)
-        on_main(lambda: run.input.save_config_and_tokenizer(folder, run.config))
+        on_main(lambda: run.save_config_and_tokenizer(folder))
         if run.calibration or not run.plan.adapter:  # or else the input is the frozen base, and has these
             on_main(lambda: files.write_unchanged(folder, run.input.weights.each_unchanged()))
     on_main(lambda: files.remove_old(run.output, progress.step, progress.best_step, run.flags.save_total_limit))

@@ -79,6 +79,7 @@ def decide(asked: Settings, flags: Settings, earlier: dict[str, Any] | None, tow
 
     used = {name: getattr(flags, name) for name in (*flags.taken, *DECIDED)}
     settings = {"format_version": FORMAT_VERSION, "script": flags.script_name, "towards": towards, **used}
+    settings["hub_datasets"] = list(data.hub_names)
     settings["given"] = [name for name in flags.taken if name in flags.given]
     settings["unresolved"] = {name: getattr(asked, name) for name in flags.taken if getattr(asked, name) != used[name]}
     settings["resume_from_checkpoint"] = flags.resume_from_checkpoint and str(Path(flags.resume_from_checkpoint))

@@ -98,7 +98,7 @@ def sample(
 
 
 def usual_export_format(flags: ModelFlags) -> str:
-    return usual_format(open_model(flags.model_name_or_path, Settings(**vars(flags)).picked(Access)).plan)
+    return usual_format(open_served(flags))
 
 
 def open_served(flags: ModelFlags) -> CodedModel:

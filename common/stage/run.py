@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..calibration.options import Calibration
+from ..data.chat import plain_template
 from ..data.selection import Data
 from ..flags.settings import Settings
 from ..model.architecture import find_blocks
@@ -16,7 +17,7 @@ from ..reports.model import describe_plan
 from ..storage.model_folder import ModelFolder
 from ..storage.output_folder import OutputFolder
 from ..system.device import deterministic
-from ..system.files import FORMAT_VERSION, holding, json_text
+from ..system.files import FORMAT_VERSION, holding, json_text, write_text
 from ..training.loop import Training
 
 
@@ -83,6 +84,12 @@ class Run:
         how = f"pruned by {self.flags.prune_algorithm} to {pruning.sparsity}"
         pruned = {name: how for name in plan.masks if name in pruning.prune_layers}
         return describe_plan(self.input, plan, self.calibration.algorithm if self.calibration else None, pruned)
+
+    def save_config_and_tokenizer(self, folder: Path) -> None:
+        """Copy the input's. A model that learns conversations and has no template gets the one that was used."""
+        self.input.save_config_and_tokenizer(folder, self.config)
+        if self.flags.do_train and self.data.has_plain_turns:
+            write_text(folder / "chat_template.jinja", plain_template(self.input.tokenizer))
 
     def write_settings(self) -> None:
         self.output.write_text("run.json", json_text(self.settings | {"plan": asdict(self.plan)}))

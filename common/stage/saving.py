@@ -56,7 +56,7 @@ def _describe(run: Run, plan: Plan, layers: dict[str, dict[str, Any]], codes_has
     for name, error in errors.items():
         layers[name]["output_error"] = error
     write_json(folder / LAYERS, layers)
-    run.input.save_config_and_tokenizer(folder, run.config)
+    run.save_config_and_tokenizer(folder)
     for name, text in run.flags.files_to_save.items():
         write_text(folder / name, text)
     write_json(folder / "metrics.json", run.metrics)

@@ -40,6 +40,11 @@ class Layout:
     def published(self) -> Any:
         return empty_wrapper(self.config, self.access, type(self.skeleton).__name__) or self.skeleton
 
+    def new_published(self) -> Any:
+        """Build another such model, which the caller may take apart."""
+        trained_class = type(self.skeleton).__name__
+        return empty_wrapper(self.config, self.access, trained_class) or empty_model(self.config, self.access)
+
     @cached_property
     def names(self) -> dict[str, str]:
         """A map from each name in the skeleton to that in the published class, for the tensors that predict text."""

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -131,9 +132,10 @@ class ModelFolder:
 
     @cached_property
     def stop_tokens(self) -> list[int]:
-        """The tokens that end a reply: the tokenizer's, then the generation config's, and then the model config's."""
+        """The tokens that end a reply: the tokenizer's, the generation config's, the config's, and the template's."""
         named = [self.tokenizer.eos_token_id, self.described("generation_config.json").get("eos_token_id")]
         named += [getattr(config, "eos_token_id", None) for config in (self.config, self.config.get_text_config())]
+        named.append(_end_of_turn(self.tokenizer))
         ids = [index for each in named for index in (each if isinstance(each, list) else [each])]
         return [index for index in dict.fromkeys(ids) if isinstance(index, int) and 0 <= index < len(self.tokenizer)]
 
@@ -200,6 +202,16 @@ class ModelFolder:
     def changes_since(self, recorded: Identity) -> str:
         self.check_files()
         return changes(recorded, migration.identity_as_recorded(recorded, self.folder, self) or self.identity)
+
+
+def _end_of_turn(tokenizer: Any) -> int | None:
+    """Return the special token after an answer. A base model often has a template, and a config that omits this."""
+    turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "the answer"}]
+    with suppress(Exception):  # there may be no template, and it can raise anything
+        _, after = tokenizer.apply_chat_template(turns, tokenize=False).split("the answer")
+        token = tokenizer.encode(after.strip(), add_special_tokens=False)[0]
+        return token if tokenizer.added_tokens_decoder[token].special else None
+    return None
 
 
 def identity_of_start(folder: Path, cache_dir: str | None) -> Identity:

@@ -56,7 +56,9 @@ def test_an_export_keeps_all_that_is_not_a_weight_and_says_how_to_serve_it(stage
     assert yaml.safe_load(card.split("\n---")[0])["license"] == "apache-2.0"
     assert "# model, compressed-tensors" in card
     assert "weights INT4 in groups of 64, activations INT8 per token" in card
-    assert "rows.jsonl" not in card
+    assert "rained on labels, on rows.jsonl. Settings: `max_steps` 2, " in card
+    assert "`learning_rate` 0.001" in card
+    assert stage.parent.name not in card
     assert f"| final | {final_loss(stage):.4f} |" in card
 
 
@@ -64,8 +66,12 @@ def test_the_card_of_a_hub_model_names_its_base(stage):
     served = common.open_served(common.ModelFlags(model_name_or_path=str(stage)))
     served.record |= {"original_model": "some/model", "revision": "0" * 40}
     front = yaml.safe_load(exports.model_card(served, "gguf", [], [], None).split("\n---")[0])
-    assert (front["base_model"], front["base_model_relation"]) == ("some/model", "quantized")
-    assert "license" not in front
+    assert (front["base_model"], front["base_model_relation"]) == ("some/model", "finetune")
+    assert "license" not in front and "datasets" not in front
+    served.record["stages"][0]["flags"] |= {"teacher_model": "self", "dataset": ["a/b"], "hub_datasets": ["a/b"]}
+    card = exports.model_card(served, "gguf", [], [], None)
+    assert yaml.safe_load(card.split("\n---")[0]).items() >= {"base_model_relation": "quantized"}.items()
+    assert "datasets:\n- a/b\n" in card and "on a/b." in card
 
 
 def test_a_checkpoint_exports_without_finishing_the_run(stage, tmp_path):
@@ -87,6 +93,7 @@ def test_only_the_same_export_is_replaced_unasked(stage, tmp_path):
     assert {path.name for path in tmp_path.iterdir()} == {
         "notes.txt",
         "model.gguf",
+        "Modelfile",
         "README.md",
         "export.json",
         "nanoqat-files.json",

@@ -3,12 +3,15 @@
 import json
 import random
 import re
+from contextlib import nullcontext
 
 import pytest
+import shrunk
 import torch
 from compressed_tensors.entrypoints.convert import ModelOptConverter, convert_checkpoint
 from running import run
 from safetensors.torch import load_file
+from stages import assert_refused
 from tiny import make_model, write_jsonl
 from transformers import AutoModelForCausalLM
 
@@ -150,8 +153,11 @@ def test_each_family_loads_as_it_was_trained(family, tmp_path):
 
 
 @pytest.mark.parametrize(("family", "quant_cfg"), [("gpt2", "INT4_W"), ("qwen3_moe", "NVFP4_W")])
-def test_where_transformers_misreads_the_packed_form_export_warns_and_bf16_is_right(family, quant_cfg, tmp_path):
+def test_where_transformers_misreads_the_packed_form_export_asks_for_a_format(family, quant_cfg, tmp_path):
     stage = train(make_model(tmp_path / "model", family), tmp_path, quant_cfg)
+    refused = run("export.py", "--model_name_or_path", stage, "--output_dir", tmp_path / "default", ok=False)
+    assert_refused(refused, "--format compressed-tensors for vLLM", "--format bf16 for transformers")
+    assert not (tmp_path / "default").exists()
     packed, warnings = export(stage)
     assert "transformers cannot load" in warnings
     assert "--format bf16" in warnings
@@ -166,12 +172,48 @@ def test_where_transformers_misreads_the_packed_form_export_warns_and_bf16_is_ri
 
 
 @pytest.mark.parametrize(
+    ("family", "quant_cfg", "loads"),
+    [
+        ("mamba2", "INT4_W", False),
+        ("mamba2", "FP8_W", True),
+        ("gpt_bigcode", "INT4_W", False),
+        ("olmo_hybrid", "INT4_W", False),
+        ("qianfan_ocr", "INT4_W", False),
+        ("ctrl", "INT4_W", False),
+    ],
+)
+def test_the_default_export_is_refused_just_where_transformers_raises(family, quant_cfg, loads, tmp_path):
+    model_class = shrunk.make_model(tmp_path / "model", family)
+    stage = make_stage("calibrate.py", tmp_path / "model", tmp_path, quant_cfg, "--do_eval", "false")
+    default = run("export.py", "--model_name_or_path", stage, "--output_dir", tmp_path / "default", ok=False)
+    assert (default.returncode == 0) == loads, default.stderr
+    with nullcontext() if loads else pytest.raises((AttributeError, RuntimeError, ValueError)):
+        model_class.from_pretrained(export(stage)[0])(input_ids=torch.tensor(ROWS[:1]))
+
+
+@pytest.mark.parametrize(
+    ("quant_cfg", "of_experts"),
+    [
+        ("INT8_W", "weights INT8 in groups of 64"),
+        ("INT4_W_INT8_A", "weights INT4 in groups of 64"),
+        ("FP8_W", "weights FP8 per channel, activations FP8 per token"),
+    ],
+)
+def test_experts_get_the_formats_that_vllm_runs_in_them(quant_cfg, of_experts, tmp_path):
+    stage = make_stage("calibrate.py", make_model(tmp_path / "model", "qwen3_moe"), tmp_path, quant_cfg)
+    folder, warnings = export(stage)
+    assert "vLLM" not in warnings
+    assert f"- 24 layers: {of_experts}\n" in (folder / "README.md").read_text()
+    assert_is_the_trained_model(folder, stage, rounds_inputs=quant_cfg != "INT8_W")
+
+
+@pytest.mark.parametrize(
     ("family", "quant_cfg", "args"),
     [
         ("mistral", MIXED, []),
         ("llama", "FP8_KV", []),
         ("llama", "UINT3_W", ["--bf16", "false", "--ignore", "down_proj"]),
-        ("mixtral", "FP8_W", ["--ignore", "self_attn"]),
+        ("mixtral", "INT8_W", ["--ignore", "self_attn"]),
     ],
 )
 def test_mixed_and_partial_schemes_load_as_they_were_calibrated(family, quant_cfg, args, tmp_path):

@@ -1,18 +1,17 @@
 """GGUF exports, read by the gguf package and run by a real llama.cpp."""
 
 import json
-import os
 import random
-import shutil
 import subprocess
 
+import engines
 import gguf
 import numpy as np
 import pytest
 import torch
 from running import run
 from tiny import CHAT_TEMPLATE, make_model, make_tokenizer, sentence
-from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
+from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
 from transformers import AutoModelForCausalLM, AutoTokenizer, GemmaTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
 
 from common.exports import gguf_tokenizer
@@ -36,9 +35,7 @@ GEMMA3_ROPE = {
 
 
 def llama_cpp(program, *args, stream="stdout"):
-    if not shutil.which(program):
-        assert os.environ.get("CI") != "true", f"{program} is not on PATH"
-        pytest.skip(f"{program} is not on PATH; conda-forge's llama.cpp has it")
+    engines.program(program)
     result = subprocess.run([program, *map(str, args)], capture_output=True, text=True, errors="replace", timeout=120)
     assert result.returncode == 0, result.stderr[-3000:]
     return getattr(result, stream)
@@ -145,23 +142,120 @@ def by_name(name):
     )
 
 
-@pytest.mark.parametrize(
-    "name", ["gpt-2", "smollm", "llama-bpe", "qwen2", "tekken", "gpt-4o", "qwen35", "llama", "gemma"]
-)
-def test_llama_cpp_gives_the_same_tokens(name, tmp_path):
-    tokenizer = by_name(name)
+def edited(tokenizer, change):
+    """The same tokenizer, with its tokenizer.json changed in place by a function."""
+    description = json.loads(tokenizer.backend_tokenizer.to_str())
+    change(description)
+    roles = {role: getattr(tokenizer, role) for role in ("bos_token", "eos_token", "unk_token")}
+    return PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_str(json.dumps(description)), **roles)
+
+
+def spaces(scheme):
+    metaspace = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False}
+    return lambda description: description.update(normalizer=None, pre_tokenizer=metaspace)
+
+
+def legacy(description):
+    steps = [{"type": "Prepend", "prepend": "▁"}, {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}]
+    description.update(normalizer={"type": "Sequence", "normalizers": steps}, pre_tokenizer=None)
+
+
+def with_marks(tokenizer, marks=("<|turn|>", "<|end|>"), **options):
+    tokenizer.add_tokens([AddedToken(mark, special=True, **{"normalized": False} | options) for mark in marks])
+    return tokenizer
+
+
+def phi3():
+    tokenizer = with_marks(edited(by_name("llama"), legacy), ["<|endoftext|>"])
+    return with_marks(tokenizer, ["<|turn|>", "<|end|>", "</s>"], rstrip=True)
+
+
+def with_whole_word(name, ignores_merges):
+    def change(description):
+        description["model"]["vocab"]["Up"] = len(description["model"]["vocab"])
+        description["model"]["ignore_merges"] = ignores_merges
+
+    return with_marks(edited(by_name(name), change))
+
+
+TURNS = "{% for turn in messages %}<|turn|>{{ turn.role }}\n{{ turn.content }}<|end|>\n{% endfor %}<|turn|>assistant\n"
+FROM_BOS, FROM_WORDS = "{{ bos_token }}" + TURNS, "Chat:" + TURNS
+RULES = ["gpt-2", "smollm", "llama-bpe", "qwen2", "tekken", "gpt-4o", "qwen35"]
+# The tokenizer, its template, and whether plain text can have its right tokens too.
+TOKENIZERS = {name: (lambda name=name: with_marks(by_name(name)), FROM_BOS, True) for name in [*RULES, "gemma"]}
+TOKENIZERS |= {
+    "legacy": (lambda: with_marks(edited(by_name("llama"), legacy)), FROM_BOS, True),
+    "a space never": (lambda: with_marks(edited(by_name("llama"), spaces("never"))), FROM_BOS, True),
+    "a space always": (lambda: with_marks(edited(by_name("llama"), spaces("always"))), FROM_BOS, False),
+    "a space first": (lambda: with_marks(edited(by_name("llama"), spaces("first"))), FROM_BOS, False),
+    "a space first, no template": (lambda: with_marks(edited(by_name("llama"), spaces("first"))), None, False),
+    "a space first, words first": (lambda: with_marks(edited(by_name("llama"), spaces("first"))), FROM_WORDS, False),
+    "a template without the first token": (lambda: with_marks(by_name("gemma")), TURNS, False),
+    "stripping": (phi3, FROM_BOS, True),
+    "stripping that no chat shows": (lambda: with_marks(by_name("gpt-4o"), ["<|x|>"], rstrip=True), FROM_BOS, True),
+    "whole words": (lambda: with_whole_word("llama-bpe", True), FROM_BOS, True),
+    "merged words": (lambda: with_whole_word("qwen2", False), FROM_BOS, True),
+}
+
+
+def tokens_in_llama_cpp(tokenizer, reading, text, tmp_path, name="model"):
     writer = gguf.GGUFWriter(tmp_path / "vocabulary.gguf", "llama")
-    gguf_tokenizer.add_tokenizer(writer, tokenizer, len(tokenizer) + 5, [tokenizer.eos_token_id], None)
+    writer.add_name(reading.name_for(name))
+    gguf_tokenizer.add_tokenizer(writer, tokenizer, len(tokenizer) + 5, [tokenizer.eos_token_id], reading)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.close()
-    sample = f"{SAMPLE} {sentence(random.Random(1), 100)}{tokenizer.eos_token}"
-    (tmp_path / "text.txt").write_text(sample, encoding="utf-8")
+    (tmp_path / "text.txt").write_text(text, encoding="utf-8")
+    options = ("--ids", "--no-escape", "--log-disable")
+    return json.loads(llama_cpp("llama-tokenize", "-m", writer.path, "-f", tmp_path / "text.txt", *options))
 
-    printed = llama_cpp("llama-tokenize", "-m", writer.path, "-f", tmp_path / "text.txt", "--ids", "--log-disable")
 
-    assert json.loads(printed) == tokenizer(sample)["input_ids"]
-    assert (json.loads(printed)[0] == tokenizer.bos_token_id) == (name in ("llama", "gemma"))
+@pytest.mark.parametrize("kind", TOKENIZERS)
+def test_llama_cpp_gives_the_same_tokens(kind, tmp_path):
+    make, template, is_always_right = TOKENIZERS[kind]
+    tokenizer, text = make(), f"{SAMPLE} {sentence(random.Random(1), 100)} Up"
+    reading = gguf_tokenizer.reading_of(tokenizer, template)
+    if template:
+        roles = ("system", "user", "assistant", "user")
+        chat = [{"role": role, "content": part} for role, part in zip(roles, ("Up", text, "so", "7!"), strict=True)]
+        prompt = tokenizer.apply_chat_template(chat, chat_template=reading.template, tokenize=False)
+        prompt = prompt.removeprefix(tokenizer.bos_token) if reading.adds_bos else prompt  # as the engines do
+        expected = tokenizer.apply_chat_template(chat, chat_template=template, return_dict=False)
+        assert tokens_in_llama_cpp(tokenizer, reading, prompt, tmp_path) == expected
+
+    texts = [text, f" {text}", f"{text}{tokenizer.eos_token}"]
+    agree = [tokens_in_llama_cpp(tokenizer, reading, each, tmp_path) == tokenizer(each).input_ids for each in texts]
+    assert all(agree) == is_always_right == (not reading.warnings)
+    assert template or agree[0]
+
+
+def test_a_name_like_phi3s_does_not_make_llama_cpp_strip(tmp_path):
+    tokenizer, text = with_marks(edited(by_name("llama"), legacy), ["<|endoftext|>", "<|turn|>"]), "<|turn|>\n a"
+    reading = gguf_tokenizer.reading_of(tokenizer, None)
+    assert tokens_in_llama_cpp(tokenizer, reading, text, tmp_path, "my-Phi3") == tokenizer(text).input_ids
+
+
+def test_no_prompt_gets_an_end_token(tmp_path):
+    tokenizer = by_name("llama")
+    tokenizer.add_eos_token = True
+    found = tokens_in_llama_cpp(tokenizer, gguf_tokenizer.reading_of(tokenizer, None), "the cat", tmp_path)
+    assert [*found, tokenizer.eos_token_id] == tokenizer("the cat").input_ids
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: with_marks(by_name("qwen2"), rstrip=True),
+        lambda: with_marks(by_name("qwen2"), lstrip=True),
+        lambda: with_marks(by_name("qwen2"), single_word=True),
+        lambda: with_marks(edited(by_name("llama"), legacy), normalized=True),
+        lambda: with_whole_word("qwen2", True),
+        lambda: with_whole_word("llama-bpe", False),
+    ],
+)
+def test_options_that_would_give_a_chat_other_tokens_are_refused(make):
+    with pytest.raises(UserError, match="other tokens"):
+        gguf_tokenizer.reading_of(make(), FROM_BOS)
 
 
 @pytest.mark.parametrize(

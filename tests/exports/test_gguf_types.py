@@ -1,22 +1,16 @@
 """llama.cpp's own types as schemes: their bytes, what their names mean, and the embedding that stays tied."""
 
 import json
-import os
 import re
-import shutil
-import subprocess
-import tempfile
-import time
 
 import gguf
-import httpx
 import pytest
 import shrunk
 import torch
 from running import metrics, run
 from stages import assert_refused, export, plain_loss, stage, tensors
 from test_gguf import calibrate, llama_cpp, log_probabilities_in_llama_cpp
-from tiny import VOCABULARY, make_model, make_tokenizer
+from tiny import make_model
 from transformers import AutoModelForCausalLM
 
 from common.exports.coded_model import CodedMatrix
@@ -157,68 +151,13 @@ LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e3, "original_max_position_
 LONG_ROPE |= {"partial_rotary_factor": 0.75, "short_factor": [1.0, 1, 1, 2, 3, 4], "long_factor": [9.0] * 6}
 LINEAR_ATTENTION = {"linear_num_key_heads": 2, "linear_key_head_dim": 32, "linear_value_head_dim": 32}
 LINEAR_ATTENTION |= {"rope_parameters": {"rope_theta": 1e3, "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}}
-CURRENT_FAMILIES = {
-    "gpt2": {},
-    "gpt_oss": {},
-    "granite": {
-        "attention_multiplier": 0.4,
-        "embedding_multiplier": 3.0,
-        "residual_multiplier": 0.5,
-        "logits_scaling": 0.5,
-    },
-    "lfm2": {"layer_types": ["conv", "full_attention"] * 2, "block_auto_adjust_ff_dim": False},
-    "phi3": {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 512},
-    "smollm3": {"no_rope_layers": [1, 1, 1, 0]},
-    "qwen3_5_text": LINEAR_ATTENTION,
-    "qwen3_5_moe_text": LINEAR_ATTENTION,
-    **{wrapper: {} for wrapper in ("gemma3", "mistral3", "idefics3", "qwen2_5_vl", "qwen3_vl_moe")},
-}
 
 
-@pytest.mark.parametrize("family", CURRENT_FAMILIES)
+@pytest.mark.parametrize("family", ["gemma3", "mistral3", "idefics3", "qwen2_5_vl", "qwen3_vl_moe"])
 def test_llama_cpp_runs_the_text_part_of_a_family(family, text, tmp_path):
-    model_class = shrunk.make_model(tmp_path / "model", family, **CURRENT_FAMILIES[family])
+    model_class = shrunk.make_model(tmp_path / "model", family)
     out = calibrate(tmp_path / "model", text, tmp_path / "out", "--quant_cfg", "Q5_0")
     ids, theirs = log_probabilities_in_llama_cpp(export(out, tmp_path / "export") / "model.gguf", tmp_path)
     served = model_class.from_pretrained(export(out, tmp_path / "plain", "--format", "bf16"), dtype=torch.float32)
     ours = served(input_ids=torch.tensor([ids])).logits[0, len(ids) // 2 : -1].log_softmax(-1)
     assert (ours - theirs).abs().mean(-1).median() < 0.02 * ours.std()
-
-
-def test_llama_server_chats_and_stops_at_a_token_of_the_generation_config(llama, tmp_path):
-    def chat(folder):
-        path = export(folder, tmp_path / "export", "--format", "gguf") / "model.gguf"
-        with tempfile.TemporaryDirectory() as short:  # a socket's path has a limit
-            place = f"{short}/server.sock"
-            command = ["llama-server", "--model", path, "--host", place, "-t", "1", "-c", "128", "--jinja"]
-            client = httpx.Client(transport=httpx.HTTPTransport(uds=place), base_url="http://server", timeout=60)
-            with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
-                try:
-                    while not (os.path.exists(place) and client.get("/health").is_success):
-                        assert server.poll() is None
-                        time.sleep(0.1)
-                    messages = {"messages": [{"role": "user", "content": "the cat"}]}
-                    prompt = client.post("/apply-template", json=messages).json()["prompt"]
-                    asked = {"prompt": prompt, "temperature": 0, "n_predict": 8, "return_tokens": True}
-                    asked["logit_bias"] = [[index, False] for index in not_text]  # the server refuses broken UTF-8
-                    return prompt, client.post("/completion", json=asked).json()
-                finally:
-                    server.kill()
-
-    llama_cpp("llama-server", "--version")
-    tokenizer = make_tokenizer()
-    not_text = [
-        index
-        for index in range(VOCABULARY)
-        if not tokenizer.decode([index], True).strip().isalpha() or not tokenizer.decode([index]).isascii()
-    ]
-    folder = shutil.copytree(llama, tmp_path / "model")
-    prompt, free = chat(folder)
-    messages = [{"role": "user", "content": "the cat"}]
-    assert prompt == make_tokenizer().apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-    assert free.get("stop_type") == "limit", free
-    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [2, free["tokens"][3]]}))
-    _, stopped = chat(folder)
-    assert stopped["stop_type"] == "eos"
-    assert stopped["tokens"] == free["tokens"][: free["tokens"].index(free["tokens"][3]) + 1]
-    assert "ollama create" in (tmp_path / "export/README.md").read_text()

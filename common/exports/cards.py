@@ -1,0 +1,105 @@
+"""An export's README.md, with the front matter that the Hugging Face Hub reads. It names no folder of the user's."""
+
+import re
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import yaml
+from transformers.utils import cached_file
+
+from ..schemes import engines
+from .coded_model import CodedModel
+
+_ROWS = {"original": "original model", "start": "compressed, before training", "final": "final"}
+_COLUMNS = {"loss": "Loss", "perplexity": "Perplexity", "exact": "Exact answers", "kl": "KL from the original"}
+_OF_TRAINING = ["max_steps", "num_train_epochs", "global_batch_size", "model_max_length", "learning_rate"]
+_OF_TRAINING += ["lr_scheduler_type", "warmup_steps", "quantize_after", "lora_rank", "seed"]
+
+
+def model_card(model: CodedModel, format_name: str, commands: list, warnings: list, cache_dir: str | None) -> str:
+    stages = [stage["flags"] for stage in model.record["stages"]]
+    schemes = Counter(engines.describe(*pair) for pair in model.schemes.values())
+    front = {"pipeline_tag": "text-generation", "tags": ["nanoqat", format_name], **_licence(model, cache_dir)}
+    if datasets := list(dict.fromkeys(name for flags in stages for name in flags.get("hub_datasets", ()))):
+        front["datasets"] = datasets
+    made_from = f"a {_text(model.config.model_type)} model"
+    if model.record.get("revision"):  # the Hub takes only its own names, and only they have a revision
+        relation = "quantized" if schemes and not any(map(_learned_a_task, stages)) else "finetune"
+        front |= {"base_model": model.record["original_model"], "base_model_relation": relation}
+        made_from = _text(model.record["original_model"])
+    lines = ["---", yaml.safe_dump(front).rstrip(), "---", "", f"# {_text(model.public_name)}, {format_name}", ""]
+    verb = "Fine-tuned" if any(map(_learned_a_task, stages)) else "Made"
+    lines += [f"{verb} from {made_from} with nanoqat.", "", "## Scheme", ""]
+    lines += [f"- {count} layers: {scheme}" for scheme, count in schemes.items()] or ["- No layer is quantized."]
+    lines += [f"- KV cache: {spec}" for spec in set(model.kv.values())]
+    if sparsity := model.metrics.get("sparsity"):
+        lines += [f"- {sparsity:.1%} of the eligible weights are pruned, and stored as zeros."]
+    lines += ["", "## Stages", "", *(f"{number}. {_describe(flags)}" for number, flags in enumerate(stages, 1))]
+    lines += _figures(model.metrics, is_fine_tune=any(map(_learned_a_task, stages)))
+    # Indented code, unlike a fence, cannot be closed by anything in a path.
+    lines += ["", "## Serving", "", *(f"    {line}" for line in "\n".join(commands).splitlines())]
+    lines += [f"\nWarning: {_text(warning)}" for warning in warnings]
+    return "\n".join(lines) + "\n"
+
+
+def _text(value: object) -> str:
+    """Escape a value for Markdown. Names are the user's, and must not turn into markup."""
+    return re.sub(r"([\\`*_\[\]<>|#&~$!])", r"\\\1", " ".join(str(value).splitlines()))
+
+
+def _licence(model: CodedModel, cache_dir: str | None) -> dict[str, object]:
+    """Return the licence fields of the original model's card, which was fetched with its config."""
+    original, revision = model.record["original_model"], model.record.get("revision")
+    try:
+        path = cached_file(original, "README.md", revision=revision, cache_dir=cache_dir, local_files_only=True)
+        card = Path(path).read_text(encoding="utf-8")
+        fields = yaml.safe_load(card.split("\n---")[0]) if card.startswith("---") else {}
+        return {key: fields[key] for key in ("license", "license_name", "license_link") if key in fields}
+    except (OSError, ValueError, TypeError, yaml.YAMLError):
+        return {}
+
+
+def _learned_a_task(flags: dict[str, Any]) -> bool:
+    """Say whether a run trained towards anything but the original."""
+    return bool(flags.get("do_train") and (flags["teacher_model"] != "self" or flags.get("label_loss_weight")))
+
+
+def _describe(flags: dict[str, Any]) -> str:
+    """Say what a run did, on which data, and with which settings."""
+    work = [f"pruned to {flags['sparsity']} by {flags['prune_algorithm']}"] if flags.get("sparsity") else []
+    work += [f"calibrated by {flags['calib_algorithm']}"] if flags.get("calib_algorithm") else []
+    settings = {}
+    if flags.get("do_train"):
+        teacher = "the original" if flags["teacher_model"] == "self" else "a teacher"
+        work.append(f"distilled from {teacher}" if flags["teacher_model"] else "trained on labels")
+        unused = {
+            "num_train_epochs" if flags["max_steps"] > 0 else "max_steps",
+            *(() if flags["lora"] else ["lora_rank"]),
+        }
+        settings = {name: flags[name] for name in _OF_TRAINING if flags.get(name) and name not in unused}
+    given = flags.get("dataset") or ([] if flags.get("do_train") else flags.get("eval_dataset")) or []
+    names = [name if name in flags.get("hub_datasets", ()) else Path(name).name for name in given]
+    sentence = (
+        f"{', '.join(work or ['evaluated']).capitalize()}, on {' and '.join(names) or 'text that the model wrote'}."
+    )
+    listed = ", ".join(
+        f"`{name}` {value:g}" if isinstance(value, float) else f"`{name}` {value}" for name, value in settings.items()
+    )
+    return _text(sentence) + (f" Settings: {listed}." if settings else "")
+
+
+def _figures(metrics: dict[str, Any], is_fine_tune: bool) -> list[str]:
+    """Tabulate the last stage's figures. A fine-tune is meant to leave the original, so its KL is left out."""
+    rows = {label: metrics[key] for key, label in _ROWS.items() if metrics.get(key)}
+    if not rows:
+        return []
+    columns = [
+        key for key in _COLUMNS if any(key in row for row in rows.values()) and not (is_fine_tune and key == "kl")
+    ]
+    lines = ["", "## Measured by the last stage, on its evaluation rows", ""]
+    lines += [f"| Model | {' | '.join(map(_COLUMNS.__getitem__, columns))} |", "|---" * (len(columns) + 1) + "|"]
+    for label, row in rows.items():
+        cells = ["" if row.get(key) is None else f"{row[key]:.4f}" for key in columns]
+        lines.append(f"| {label} | {' | '.join(cells)} |")
+    return lines
