@@ -130,8 +130,8 @@ def of_kind(rope, kind):
 
 def survey(kind):
     settings = changed(shrunk.small_settings(kind), **AS_PUBLISHED.get(kind, {}))
-    if "sliding_window" in settings.get("text_config", settings):  # at first, it does not bind
-        settings = changed(settings, sliding_window=settings.get("text_config", settings)["sliding_window"] and 64)
+    if (text := settings.get("text_config", settings)).get("sliding_window"):  # at first, it does not bind
+        settings = changed(settings, sliding_window=text.get("max_position_embeddings", 64))
     if (start := error(kind, settings)) is None:
         return None
     if start > TOLERANCE:  # mlx-lm may assume a published model's value, which is not transformers' default
@@ -182,9 +182,11 @@ def main():
     families = json.loads(FAMILIES.read_text()) if sys.argv[1:] else {}
     for kind in sys.argv[1:] or sorted(in_mlx & shrunk.decoder_only().keys()):
         settings, families[kind] = survey(kind) or (None, None)
-        write(families)  # export reads it
-        if settings and (packed_error(kind, settings) or 0) > 10 * TOLERANCE:
-            families[kind] = None
+        for found in (families[kind], families[kind] | {"needs_stacked_experts": True}) if settings else ():
+            write(families | {kind: found})  # export reads it
+            families[kind] = found if (packed_error(kind, settings) or 0) < TOLERANCE else None
+            if families[kind]:
+                break
         print(f"{kind:24} {families[kind] or 'left out'}", flush=True)
     write(families)
 

@@ -1,5 +1,6 @@
 """What transformers gets wrong about a model in compressed-tensors. It often says nothing, and computes garbage."""
 
+import re
 from collections.abc import Iterator
 
 import torch
@@ -66,9 +67,19 @@ def _initializes_packed_weights(model: CodedModel) -> bool:
 
 
 def _converted_on_loading(model: CodedModel) -> str | None:
-    """Name a weight, not an expert's, that is rearranged on loading. transformers would first try to unpack it."""
-    converters = [
-        each for each in get_model_conversion_mapping(model.layout.published) if isinstance(each, WeightConverter)
-    ]
-    sources = (source.replace("\\", "").strip(".$") for each in converters for source in each.source_patterns)
-    return next((source for source in sources if source.endswith("weight") and "experts.*" not in source), None)
+    """Name a weight whose rearranging on loading fails. That works for experts, and to split a packed one."""
+    packed = "\n".join(f"{model.layout.published_name(name)}.weight" for name in model.plan.weights)
+    on_disk = "\n".join([*model.shapes, *model.unchanged])
+    for converter in get_model_conversion_mapping(model.layout.published):
+        sources, targets = converter.source_patterns, converter.target_patterns
+        if (
+            not isinstance(converter, WeightConverter)
+            or not sources[0].endswith(".weight")
+            or "experts.*" in sources[0]
+        ):
+            continue
+        if len(sources) == 1 and re.search(f"{targets[0]}$", packed, re.MULTILINE):
+            continue
+        if len(targets) > 1 or re.search(sources[0].replace("*", ".*"), on_disk):
+            return sources[0].replace("\\", "").strip(".")
+    return None

@@ -17,6 +17,7 @@ _OF_EVERY_ROPE = {"rope_type", "type", "rope_theta", "partial_rotary_factor"}
 _OF_PICTURES = {"mrope_section", "mrope_interleaved", "interleaved"}  # on text alone these change nothing
 _ROPE_OPTIONS = {"factor", "original_max_position_embeddings", "low_freq_factor", "high_freq_factor", "beta_fast"}
 _ROPE_OPTIONS |= {"beta_slow", "mscale", "mscale_all_dim", "short_factor", "long_factor", "llama_4_scaling_beta"}
+_ROPE_OPTIONS |= {"max_position_embeddings"}
 
 
 def _named(text: Any, full: str, other: str) -> list[str]:
@@ -65,6 +66,11 @@ def check_settings(config: Any) -> None:
             or rope.get("short_factor") != rope.get("long_factor")
         ):
             raise _refuse(f"a {config.model_type} model with the RoPE {rope}, some of which mlx-lm would ignore")
+
+
+def needs_stacked_experts(config: Any) -> bool:
+    """Say whether mlx-lm stacks only unquantized experts by itself in this family."""
+    return json.loads(FAMILIES.read_text())[config.model_type].get("needs_stacked_experts", False)
 
 
 def _refuse(what: str) -> UserError:

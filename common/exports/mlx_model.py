@@ -20,9 +20,10 @@ from . import plain
 from .advice import lost_rounding, refuse_adapter
 from .checked_writing import Parts, add_quantization_config, each_tensor, write_checked
 from .coded_model import CodedMatrix, CodedModel, Items
-from .mlx_config import as_mlx_reads, check_settings
+from .mlx_config import as_mlx_reads, check_settings, needs_stacked_experts
 
 GROUPS = (128, 64, 32)
+_REQUANTIZED = "kv_b_proj"  # mlx-lm would cut this one up and round it again, so it gets the values
 _IN_MLX = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 
 
@@ -59,11 +60,11 @@ def _write_weights(model: CodedModel, folder: Path) -> None:
     if not settings:
         return plain.write(model, folder)
 
-    first_expert = {_stack_of(name): name for name in reversed(settings)}  # any other layer stands for itself
+    settings = {name: each for name, each in settings.items() if not name.endswith(_REQUANTIZED)}
+    first_expert = {_stack_of(name): name for name in reversed(settings)} | {name: name for name in settings}
 
     def encode(layer: str, coded: CodedMatrix) -> Parts:
-        if not coded.spec:
-            return {"weight": model.on_disk(layer, coded.codes.to(model.dtype))}
+        assert coded.spec
         parts = _affine(coded, coded.spec, settings[first_expert[layer]]["group_size"], model.dtype)
         rows = model.layers[first_expert[layer]].shape[0]
         return parts if layer in settings else {word: part.unflatten(0, (-1, rows)) for word, part in parts.items()}
@@ -74,7 +75,9 @@ def _write_weights(model: CodedModel, folder: Path) -> None:
         fields = unpack(parts["weight"].view(torch.int32), bits, width).unflatten(-1, (-1, group))
         return (fields * parts["scales"].float()[..., None] + parts["biases"].float()[..., None]).flatten(-2)
 
-    write_checked(model, folder, _with_experts_stacked(model), encode, decode)
+    items = ((name, _packed_or_plain(model, name, item)) for name, item in each_tensor(model))
+    items_to_write = _with_experts_stacked(model, items) if needs_stacked_experts(model.config) else items
+    write_checked(model, folder, items_to_write, encode, decode)
     # mlx-lm has names of its own for experts, so theirs is the format that goes without a name.
     experts = {name: each for name, each in settings.items() if re.search(r"experts\.\d+\.", name)}
     [(usual, _)] = Counter(tuple(each.items()) for each in (experts or settings).values()).most_common(1)
@@ -83,19 +86,26 @@ def _write_weights(model: CodedModel, folder: Path) -> None:
     add_quantization_config(folder, quantization, "quantization")
 
 
+def _packed_or_plain(model: CodedModel, name: str, item: Tensor | CodedMatrix) -> Tensor | CodedMatrix:
+    layer = name.removesuffix(".weight")
+    if isinstance(item, CodedMatrix) and (not item.spec or layer.endswith(_REQUANTIZED)):
+        return model.on_disk(layer, item.values().to(model.dtype))
+    return item
+
+
 def _stack_of(layer: str) -> str:
-    """Return mlx-lm's name for all the experts' matrices of one kind. In some families it stacks only plain ones."""
+    """Return mlx-lm's name for all the experts' matrices of one kind."""
     expert = re.fullmatch(r"(.*)\.experts\.\d+\.(\w+)", layer)
     return f"{expert[1]}.switch_mlp.{_IN_MLX.get(expert[2], expert[2])}" if expert else layer
 
 
-def _with_experts_stacked(model: CodedModel) -> Items:
+def _with_experts_stacked(model: CodedModel, items: Items) -> Items:
     """Yield the model's tensors, with the quantized experts of a block as one matrix of all their rows."""
     counts = Counter(map(_stack_of, model.schemes))
     waiting: dict[str, dict[str, CodedMatrix]] = defaultdict(dict)
-    for name, item in each_tensor(model):
+    for name, item in items:
         layer = name.removesuffix(".weight")
-        if (stack := _stack_of(layer)) == layer or not (isinstance(item, CodedMatrix) and item.spec):
+        if (stack := _stack_of(layer)) == layer or isinstance(item, Tensor):
             yield name, item
             continue
         waiting[stack][layer] = item

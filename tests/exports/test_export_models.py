@@ -179,6 +179,7 @@ def test_where_transformers_misreads_the_packed_form_export_asks_for_a_format(fa
         ("gpt_bigcode", "INT4_W", False),
         ("olmo_hybrid", "INT4_W", False),
         ("qianfan_ocr", "INT4_W", False),
+        ("molmo2", "INT4_W", True),
         ("ctrl", "INT4_W", False),
     ],
 )
