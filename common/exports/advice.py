@@ -1,7 +1,5 @@
 """What several formats must refuse or warn about, and how vLLM serves them."""
 
-from typing import Any
-
 from ..schemes import engines
 from ..system.errors import UserError
 from .coded_model import CodedModel
@@ -27,13 +25,6 @@ def refuse_partial_kv(model: CodedModel, format_name: str) -> None:
     if model.kv and (plain := [name for name in keyed if name not in model.kv]):
         why = f"quantizes the KV cache of all layers or of none, and this stage leaves out {engines.name_some(plain)}"
         raise UserError(f"--format {format_name} {why}. Calibrate with one KV rule for all layers.")
-
-
-def period_of_full_attention(config: Any) -> int | None:
-    """Return n if every nth block, and no other, attends to all tokens. Engines often know only such patterns."""
-    full = [kind == "full_attention" for kind in config.layer_types]
-    period = [*full, True].index(True) + 1
-    return period if full == [(index + 1) % period == 0 for index in range(len(full))] else None
 
 
 def lost_rounding(model: CodedModel, format_name: str) -> list[str]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from ..system.errors import UserError
-from .advice import period_of_full_attention
+from .older_keys import period_of_full_attention
 
 ARCHITECTURES = {  # by the text decoder's model_type. On text alone, a Qwen that sees pictures is the plain one
     **dict.fromkeys(("llama", "mistral", "mixtral"), Arch.LLAMA),

@@ -112,7 +112,8 @@ class GgufModel:
         with progress_bar("answering", len(prompts)) as progress:
             for prompt in prompts:
                 count = min(sampling.new_tokens, sampling.longest - len(prompt))
-                reply = self._post("completion", prompt=prompt, n_predict=count, temperature=0, return_tokens=True)
+                greedy = {"temperature": 0, "repeat_penalty": 1}  # a file may ask for a penalty
+                reply = self._post("completion", prompt=prompt, n_predict=count, return_tokens=True, **greedy)
                 tokens = reply.get("tokens", [])
                 answers.append([*tokens[:-1], stop] if reply.get("stop_type") == "eos" else tokens)
                 progress.update()

@@ -59,6 +59,8 @@ def _initializes_packed_weights(model: CodedModel) -> bool:
             del empty.get_submodule(model.layout.published_name(name)).weight
     for module in empty.modules():
         module._is_hf_initialized = False
+    for parameter in empty.parameters():  # as loading marks them
+        parameter._is_hf_initialized = True
     try:
         empty.initialize_weights()
     except AttributeError:

@@ -10,10 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from ..system.errors import UserError
-from .advice import period_of_full_attention
+from .older_keys import OF_EVERY_ROPE, older_rope_keys, period_of_full_attention, ropes_of
 
 FAMILIES = Path(__file__).with_name("mlx_families.json")
-_OF_EVERY_ROPE = {"rope_type", "type", "rope_theta", "partial_rotary_factor"}
 _OF_PICTURES = {"mrope_section", "mrope_interleaved", "interleaved"}  # on text alone these change nothing
 _ROPE_OPTIONS = {"factor", "original_max_position_embeddings", "low_freq_factor", "high_freq_factor", "beta_fast"}
 _ROPE_OPTIONS |= {"beta_slow", "mscale", "mscale_all_dim", "short_factor", "long_factor", "llama_4_scaling_beta"}
@@ -56,10 +55,10 @@ def check_settings(config: Any) -> None:
     for key, assumed in family["assumes"].items():
         if _is_ignored(text, key, assumed):
             raise _refuse(f"a {config.model_type} model with {key}={getattr(text, key)!r}, which mlx-lm would ignore")
-    for rope in _ropes(text):
+    for rope in ropes_of(text):
         # Left to itself, YaRN truncates. mlx-lm's LongRoPE takes the long factors at every length.
         options = {key for key, value in rope.items() if value is not None and (key, value) != ("truncate", True)}
-        has_other_options = options - _OF_EVERY_ROPE - _OF_PICTURES - _ROPE_OPTIONS
+        has_other_options = options - OF_EVERY_ROPE - _OF_PICTURES - _ROPE_OPTIONS
         if (
             rope["rope_type"] not in family["ropes"]
             or has_other_options
@@ -81,7 +80,7 @@ def _is_ignored(text: Any, key: str, assumed: Any) -> bool:
     if key == "layer_types":  # mlx-lm takes a period in their place
         return period_of_full_attention(text) is None
     if key == "rope_parameters":  # and one theta for all kinds of layers
-        return len({rope["rope_theta"] for rope in _ropes(text)}) > 1
+        return len({rope["rope_theta"] for rope in ropes_of(text)}) > 1
     value = getattr(text, key, None)
     if key == "sliding_window":
         slides = "sliding_attention" in (getattr(text, "layer_types", None) or ["sliding_attention"])
@@ -89,38 +88,18 @@ def _is_ignored(text: Any, key: str, assumed: Any) -> bool:
     return value != assumed
 
 
-def _ropes(text: Any) -> list[dict[str, Any]]:
-    """Return the parameters of each RoPE, first that of full attention."""
-    parameters = getattr(text, "rope_parameters", None) or {}
-    if "rope_type" in parameters:
-        return [parameters]
-    return [parameters[kind] for kind in sorted(parameters) if isinstance(parameters[kind], dict)]
-
-
 def as_mlx_reads(settings: dict[str, Any], config: Any) -> dict[str, Any]:
     """Add to config.json's `settings` what transformers takes for granted or spells otherwise."""
     text = config.get_text_config()
     spelled_out = {key: value for key, value in text.to_dict().items() if not key.startswith("_")}
     spelled_out |= {alias: spelled_out[key] for alias, key in text.attribute_map.items() if key in spelled_out}
-    derived = _in_older_keys(text) | _OF_ONE_FAMILY.get(text.model_type, lambda _: {})(text)
+    derived = older_rope_keys(text)
+    if getattr(text, "layer_types", None) and (period := period_of_full_attention(text)):
+        derived |= dict.fromkeys(("sliding_window_pattern", "full_attention_interval"), period)
+    derived |= _OF_ONE_FAMILY.get(text.model_type, lambda _: {})(text)
     if not spelled_out.get("head_dim") and spelled_out.get("num_attention_heads"):
         derived["head_dim"] = text.hidden_size // text.num_attention_heads
     if text is config or "text_config" not in settings:
         return spelled_out | settings | derived
     shared = {"tie_word_embeddings": getattr(config, "tie_word_embeddings", False), "vocab_size": text.vocab_size}
     return settings | shared | {"text_config": spelled_out | settings["text_config"] | derived | shared}
-
-
-def _in_older_keys(text: Any) -> dict[str, Any]:
-    keys: dict[str, Any] = {}
-    if ropes := _ropes(text):
-        rope = ropes[0]
-        scaling = {key: rope[key] for key in rope if key not in _OF_EVERY_ROPE}
-        scaling |= dict.fromkeys(("type", "rope_type"), rope["rope_type"])
-        keys = {"rope_theta": rope["rope_theta"], "rope_scaling": None if rope["rope_type"] == "default" else scaling}
-        keys["partial_rotary_factor"] = rope.get("partial_rotary_factor", 1.0)
-        if sliding := text.rope_parameters.get("sliding_attention"):
-            keys["rope_local_base_freq"] = sliding["rope_theta"]
-    if getattr(text, "layer_types", None) and (period := period_of_full_attention(text)):
-        keys |= dict.fromkeys(("sliding_window_pattern", "full_attention_interval"), period)
-    return keys

@@ -16,11 +16,12 @@ from ..quant.packing import from_fields, unpack
 from ..quant.quantizers import dequantize
 from ..schemes import engines
 from ..system.errors import UserError
-from ..system.files import write_json
+from ..system.files import read_json, write_json
 from . import plain
 from .advice import check_experts_apart, refuse_adapter, refuse_partial_kv, vllm_commands
 from .checked_writing import Parts, add_quantization_config, each_tensor, float_codes, write_checked
 from .coded_model import CodedMatrix, CodedModel
+from .older_keys import older_rope_keys
 
 NVFP4 = Spec("NVFP4", "group", 16)
 ALGORITHMS: dict[tuple[Spec | None, Spec | None], str] = {
@@ -92,6 +93,11 @@ def write_configs(model: CodedModel, folder: Path) -> None:
     write_json(folder / "hf_quant_config.json", producer | {"quantization": quantization})
     kv = {"kv_cache_scheme": {"dynamic": False, "num_bits": 8, "type": "float"}} if model.kv else {}
     add_quantization_config(folder, {"quant_method": "modelopt", "ignore": excluded, **shared_facts, **kv, **producer})
+    settings = read_json(folder / "config.json")
+    of_text = settings.get("text_config", settings)
+    if "rope_parameters" in of_text:  # TensorRT-LLM is on transformers 4, which ignores that key
+        of_text |= older_rope_keys(model.config.get_text_config())
+        write_json(folder / "config.json", settings)
 
 
 def commands(model: CodedModel, folder: str) -> list[str]:

@@ -238,6 +238,8 @@ def test_an_independent_reader_finds_the_same_model_in_the_modelopt_layout(quant
     described = json.loads((folder / "hf_quant_config.json").read_text())["quantization"]
     assert described["quant_algo"] == algorithm
     assert described["kv_cache_quant_algo"] == ("FP8" if "KV" in quant_cfg else None)
+    settings = json.loads((folder / "config.json").read_text())
+    assert settings["rope_theta"] == settings["rope_parameters"]["rope_theta"]
     ignored = [f"model.layers.0.mlp.{part}_proj" for part in ("down", "gate", "up")]
     assert described["exclude_modules"] == ["lm_head", "model.embed_tokens", *ignored]
 
