@@ -54,7 +54,7 @@ def test_the_scripts_run_on_a_second_device_and_a_step_waits_for_it_once(llama, 
         result = run(counting(script, tmp_path, setup, "waits.value"), *arguments(model, text, tmp_path / name, *flags))
         _, second, third, _ = counts(result)
         assert "on 1 x second" in result.stdout and third - second == 1, name
-        export(tmp_path / name, tmp_path / f"{name}-export")  # which checks the codes on the CPU
+        export(tmp_path / name, tmp_path / f"{name}-export", "--format", "compressed-tensors")  # it checks the codes
     stage("qat", llama, text, tmp_path / "on-cpu", *cases["dense"][2:], *flags[-8:])
     there, here = (metrics(tmp_path / name)["final"] for name in ("dense", "on-cpu"))
     assert [there["loss"], there["kl"]] == pytest.approx([here["loss"], here["kl"]], rel=0.2)

@@ -44,7 +44,7 @@ def installed(tmp_path_factory):
 def test_the_wheel_has_one_name_and_runs_the_main_job_on_two_ranks_anywhere(installed, llama, text, tmp_path):
     info, wheel = installed
     names = [name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name]
-    sources = [*ROOT.glob("*.py"), *(ROOT / "common").rglob("*.py")]
+    sources = [*ROOT.glob("*.py"), *(ROOT / "common").rglob("*.py"), *(ROOT / "common").rglob("*.json")]
     assert sorted(names) == sorted(f"nanoqat/{path.relative_to(ROOT)}" for path in sources)
 
     (tmp_path / "common.py").write_text("raise SystemExit('the working directory has a module of this name too')")

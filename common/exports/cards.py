@@ -19,24 +19,25 @@ _OF_TRAINING += ["lr_scheduler_type", "warmup_steps", "quantize_after", "lora_ra
 
 def model_card(model: CodedModel, format_name: str, commands: list, warnings: list, cache_dir: str | None) -> str:
     stages = [stage["flags"] for stage in model.record["stages"]]
+    is_fine_tune = any(map(_learned_a_task, stages))
     schemes = Counter(engines.describe(*pair) for pair in model.schemes.values())
     front = {"pipeline_tag": "text-generation", "tags": ["nanoqat", format_name], **_licence(model, cache_dir)}
     if datasets := list(dict.fromkeys(name for flags in stages for name in flags.get("hub_datasets", ()))):
         front["datasets"] = datasets
     made_from = f"a {_text(model.config.model_type)} model"
     if model.record.get("revision"):  # the Hub takes only its own names, and only they have a revision
-        relation = "quantized" if schemes and not any(map(_learned_a_task, stages)) else "finetune"
+        relation = "quantized" if schemes and not is_fine_tune else "finetune"
         front |= {"base_model": model.record["original_model"], "base_model_relation": relation}
         made_from = _text(model.record["original_model"])
     lines = ["---", yaml.safe_dump(front).rstrip(), "---", "", f"# {_text(model.public_name)}, {format_name}", ""]
-    verb = "Fine-tuned" if any(map(_learned_a_task, stages)) else "Made"
+    verb = "Fine-tuned" if is_fine_tune else "Made"
     lines += [f"{verb} from {made_from} with nanoqat.", "", "## Scheme", ""]
     lines += [f"- {count} layers: {scheme}" for scheme, count in schemes.items()] or ["- No layer is quantized."]
     lines += [f"- KV cache: {spec}" for spec in set(model.kv.values())]
     if sparsity := model.metrics.get("sparsity"):
         lines += [f"- {sparsity:.1%} of the eligible weights are pruned, and stored as zeros."]
     lines += ["", "## Stages", "", *(f"{number}. {_describe(flags)}" for number, flags in enumerate(stages, 1))]
-    lines += _figures(model.metrics, is_fine_tune=any(map(_learned_a_task, stages)))
+    lines += _figures(model.metrics, is_fine_tune)
     # Indented code, unlike a fence, cannot be closed by anything in a path.
     lines += ["", "## Serving", "", *(f"    {line}" for line in "\n".join(commands).splitlines())]
     lines += [f"\nWarning: {_text(warning)}" for warning in warnings]
@@ -69,24 +70,27 @@ def _describe(flags: dict[str, Any]) -> str:
     """Say what a run did, on which data, and with which settings."""
     work = [f"pruned to {flags['sparsity']} by {flags['prune_algorithm']}"] if flags.get("sparsity") else []
     work += [f"calibrated by {flags['calib_algorithm']}"] if flags.get("calib_algorithm") else []
-    settings = {}
     if flags.get("do_train"):
         teacher = "the original" if flags["teacher_model"] == "self" else "a teacher"
         work.append(f"distilled from {teacher}" if flags["teacher_model"] else "trained on labels")
-        unused = {
-            "num_train_epochs" if flags["max_steps"] > 0 else "max_steps",
-            *(() if flags["lora"] else ["lora_rank"]),
-        }
-        settings = {name: flags[name] for name in _OF_TRAINING if flags.get(name) and name not in unused}
-    given = flags.get("dataset") or ([] if flags.get("do_train") else flags.get("eval_dataset")) or []
+    sentence = _text(f"{', '.join(work or ['evaluated']).capitalize()}, on {_data(flags)}.")
+    return f"{sentence} Settings: {_settings(flags)}." if flags.get("do_train") else sentence
+
+
+def _data(flags: dict[str, Any]) -> str:
+    given = flags.get("dataset") or []
+    if not (given or flags.get("do_train")):  # calibration then reads the evaluation data
+        given = flags.get("eval_dataset") or []
     names = [name if name in flags.get("hub_datasets", ()) else Path(name).name for name in given]
-    sentence = (
-        f"{', '.join(work or ['evaluated']).capitalize()}, on {' and '.join(names) or 'text that the model wrote'}."
-    )
-    listed = ", ".join(
-        f"`{name}` {value:g}" if isinstance(value, float) else f"`{name}` {value}" for name, value in settings.items()
-    )
-    return _text(sentence) + (f" Settings: {listed}." if settings else "")
+    return " and ".join(names) or "text that the model wrote"
+
+
+def _settings(flags: dict[str, Any]) -> str:
+    values = {name: flags[name] for name in _OF_TRAINING if flags.get(name)}
+    values.pop("num_train_epochs" if flags["max_steps"] > 0 else "max_steps", None)
+    if not flags["lora"]:
+        values.pop("lora_rank", None)
+    return ", ".join(f"`{name}` {value:{'g' if isinstance(value, float) else ''}}" for name, value in values.items())
 
 
 def _figures(metrics: dict[str, Any], is_fine_tune: bool) -> list[str]:
@@ -94,9 +98,8 @@ def _figures(metrics: dict[str, Any], is_fine_tune: bool) -> list[str]:
     rows = {label: metrics[key] for key, label in _ROWS.items() if metrics.get(key)}
     if not rows:
         return []
-    columns = [
-        key for key in _COLUMNS if any(key in row for row in rows.values()) and not (is_fine_tune and key == "kl")
-    ]
+    measured = {key for row in rows.values() for key in row} - ({"kl"} if is_fine_tune else set())
+    columns = [key for key in _COLUMNS if key in measured]
     lines = ["", "## Measured by the last stage, on its evaluation rows", ""]
     lines += [f"| Model | {' | '.join(map(_COLUMNS.__getitem__, columns))} |", "|---" * (len(columns) + 1) + "|"]
     for label, row in rows.items():

@@ -26,6 +26,7 @@ from .checked_writing import bytes_checksum, each_tensor, require_match, value_c
 from .coded_model import CodedMatrix, CodedModel
 from .gguf_blocks import blocks, type_name
 from .gguf_families import ARCHITECTURES, add_settings, context_length, name_to_look_up, rearrange, refuse, rope_tensors
+from .gguf_reading import reading_of
 
 FILE_TYPES = {Type.MXFP4: "MOSTLY_MXFP4_MOE", Type.F32: "ALL_F32"}
 SAMPLING_KEYS = {"temperature": "temp", "repeat_penalty": "penalty_repeat"}
@@ -58,7 +59,7 @@ def check(model: CodedModel) -> list[str]:
             why = f"its blocks would straddle the runs of {info.shape[-1]} columns that llama.cpp reads"
             raise refuse(f"{spec} in {name}: {why}", "Give that layer a type with blocks of 32, such as IQ4_NL.")
     warnings = lost_rounding(model, "gguf")
-    warnings += gguf_tokenizer.reading_of(model.tokenizer, model.chat_template).warnings
+    warnings += reading_of(model.tokenizer, model.chat_template).warnings
     warnings += ollama.modelfile(model)[1]
     if model.unchanged:
         warnings.append(f"A GGUF file holds only the text decoder, so {name_some(list(model.unchanged))} stay behind.")
@@ -103,7 +104,7 @@ def slots(model: CodedModel) -> dict[str, Slot]:
 def write_header(model: CodedModel, path: Path, layout: dict[str, Slot]) -> None:
     config = model.config.get_text_config()
     writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[ARCHITECTURES[config.model_type]])
-    reading = gguf_tokenizer.reading_of(model.tokenizer, model.chat_template)
+    reading = reading_of(model.tokenizer, model.chat_template)
     writer.add_name(reading.name_for(model.public_name))
     commonest = statistics.mode(slot.type for slot in layout.values() if len(slot.shape) > 1)
     labels = (f"MOSTLY_{name}{size}" for name in (model.plan.quant_cfg, commonest.name) for size in ("", "_M"))

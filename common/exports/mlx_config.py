@@ -56,14 +56,7 @@ def check_settings(config: Any) -> None:
         if _is_ignored(text, key, assumed):
             raise _refuse(f"a {config.model_type} model with {key}={getattr(text, key)!r}, which mlx-lm would ignore")
     for rope in ropes_of(text):
-        # Left to itself, YaRN truncates. mlx-lm's LongRoPE takes the long factors at every length.
-        options = {key for key, value in rope.items() if value is not None and (key, value) != ("truncate", True)}
-        has_other_options = options - OF_EVERY_ROPE - _OF_PICTURES - _ROPE_OPTIONS
-        if (
-            rope["rope_type"] not in family["ropes"]
-            or has_other_options
-            or rope.get("short_factor") != rope.get("long_factor")
-        ):
+        if rope["rope_type"] not in family["ropes"] or _has_ignored_options(rope):
             raise _refuse(f"a {config.model_type} model with the RoPE {rope}, some of which mlx-lm would ignore")
 
 
@@ -74,6 +67,13 @@ def needs_stacked_experts(config: Any) -> bool:
 
 def _refuse(what: str) -> UserError:
     return UserError(f"--format mlx cannot hold {what}.")
+
+
+def _has_ignored_options(rope: dict[str, Any]) -> bool:
+    """Say whether a RoPE needs more than mlx-lm has. Its YaRN truncates, and its LongRoPE has no short factors."""
+    options = {key for key, value in rope.items() if value is not None and (key, value) != ("truncate", True)}
+    has_others = bool(options - OF_EVERY_ROPE - _OF_PICTURES - _ROPE_OPTIONS)
+    return has_others or rope.get("short_factor") != rope.get("long_factor")
 
 
 def _is_ignored(text: Any, key: str, assumed: Any) -> bool:

@@ -7,14 +7,16 @@ from typing import Any
 
 from gguf import MODEL_ARCH as Arch
 
-from . import gguf_tokenizer
 from .coded_model import CodedModel
 from .gguf_families import ARCHITECTURES
+from .gguf_reading import Reading, reading_of
+from .older_keys import period_of_full_attention, ropes_of
 from .ollama_prompts import CannotFollow, find_prompts
 from .ollama_template import go_template
 
 # Ollama has its own code for these families. It splits text as their published tokenizers do, whatever the file says.
-_OWN_SPLITTING = {Arch.QWEN3: ["qwen2"], Arch.QWEN3MOE: ["qwen2"], Arch.QWEN35: ["qwen35"], Arch.QWEN35MOE: ["qwen35"]}
+_OWN_SPLITTING = {arch: ["qwen2"] for arch in (Arch.QWEN3, Arch.QWEN3MOE)}
+_OWN_SPLITTING |= {arch: ["qwen2", "qwen35"] for arch in (Arch.QWEN35, Arch.QWEN35MOE)}
 _OWN_SPLITTING |= {Arch.GPT_OSS: ["gpt-4o"], Arch.LFM2: ["llama-bpe"], Arch.GEMMA3: ["gpt-2", "llama"]}
 _STRETCHED_GEMMAS = (34, 48, 62)  # blocks
 
@@ -29,32 +31,30 @@ def modelfile(model: CodedModel) -> tuple[str | None, list[str]]:
         # Ollama looks for these in the text. It stops at the first stop token in any case.
         if token in model.tokenizer.get_added_vocab() and token.isprintable() and '"' not in token:
             lines.append(f'PARAMETER stop "{token}"')
+    if reading_of(model.tokenizer, model.chat_template).rule == "qwen35":  # it has Qwen2's rule for that too
+        warnings.append("Ollama gives other tokens to words with combining marks, as in Hindi or Thai.")
     lines += [f"PARAMETER {name} {json.dumps(value)}" for name, value in model.sampling().items()]
     return "\n".join(["FROM ./model.gguf", *lines]) + "\n", warnings
 
 
-def _check_own_code(config: Any, reading: gguf_tokenizer.Reading) -> None:
+def _check_own_code(config: Any, reading: Reading) -> None:
     """Raise CannotFollow where Ollama's own code for a family takes for granted what is not so in this model."""
     arch = ARCHITECTURES[config.model_type]
     if arch not in _OWN_SPLITTING:
         return
     if (reading.rule or "llama") not in _OWN_SPLITTING[arch] or reading.adds_space or reading.strips_after_special:
         raise CannotFollow("it would split text as this family's published tokenizer does, and this one differs")
-    rope = config.rope_parameters.get("full_attention", config.rope_parameters)
+    rope = ropes_of(config)[0]
     if rope["rope_type"] == "yarn" and arch != Arch.GPT_OSS:
         raise CannotFollow("it leaves out YaRN's attention factor in this family")
-    if arch == Arch.GEMMA3 and config.layer_types != _gemma_layer_types(config.num_hidden_layers):
+    if arch == Arch.GEMMA3 and period_of_full_attention(config) != 6:
         raise CannotFollow("it gives every sixth block full attention")
     if arch == Arch.GEMMA3 and config.num_hidden_layers in _STRETCHED_GEMMAS and rope.get("factor") != 8:
         raise CannotFollow("it stretches the RoPE of a Gemma 3 of this depth 8 times")
 
 
-def _gemma_layer_types(blocks: int) -> list[str]:
-    return ["sliding_attention" if (index + 1) % 6 else "full_attention" for index in range(blocks)]
-
-
 def _prompt_lines(model: CodedModel) -> tuple[list[str], list[str]]:
-    reading = gguf_tokenizer.reading_of(model.tokenizer, model.chat_template)
+    reading = reading_of(model.tokenizer, model.chat_template)
     _check_own_code(model.config.get_text_config(), reading)
     if not reading.template:
         return ['TEMPLATE "{{ .Prompt }}"'], []
@@ -67,10 +67,9 @@ def _prompt_lines(model: CodedModel) -> tuple[list[str], list[str]]:
     lines = [f'TEMPLATE """{go_template(prompts, thinks="</think>" in source)}"""']
     if prompts.default_system:
         lines.append(f'SYSTEM """{prompts.default_system}"""')
-    lost_tools = re.search(r"\btools\b", source) and not prompts.has(has_tools=True)
-    return lines, ["Ollama is given no tools, since its templates cannot write them as this model's does."] * bool(
-        lost_tools
-    )
+    if re.search(r"\btools\b", source) and not prompts.has(has_tools=True):
+        return lines, ["Ollama is given no tools, since its templates cannot write them as this model's does."]
+    return lines, []
 
 
 def commands(model: CodedModel, folder: str) -> list[str]:

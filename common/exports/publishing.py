@@ -42,10 +42,8 @@ def repository_for(flags: Any) -> str | None:
 def push(flags: Any, repository: str) -> str:
     """Upload the export's own files, and none of the user's that lie beside them. Return the repository's address."""
     folder, api = Path(flags.output_dir), HfApi()
-    files = {
-        path.relative_to(folder).as_posix(): path
-        for path in OutputFolder(folder, flags.cache_dir).own(folder.rglob("*"))
-    }
+    own = OutputFolder(folder, flags.cache_dir).own(folder.rglob("*"))
+    files = {path.relative_to(folder).as_posix(): path for path in own}
     with _explaining(repository, f"The export in {folder} is whole. Run the command again."):
         address = api.create_repo(repository, private=flags.hub_private_repo, exist_ok=True)
         # An engine would read an earlier model's shards, template or adapter together with this one.

@@ -24,7 +24,7 @@ from stages import export
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
-from common.exports.gguf_tokenizer import SPLITTING_RULES
+from common.exports.gguf_splitting import SPLITTING_RULES
 
 SPECIAL = ["<|pad|>", "<|bos|>", "<|over|>", "<|turn|>", "<|done|>"]  # llama.cpp stops at none of these by its name
 STOPS = [2, 4]  # only the template names the second

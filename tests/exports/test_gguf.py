@@ -15,6 +15,8 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_to
 from transformers import AutoModelForCausalLM, AutoTokenizer, GemmaTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
 
 from common.exports import gguf_tokenizer
+from common.exports.gguf_reading import reading_of
+from common.exports.gguf_splitting import SPLITTING_RULES, describe, splitting_rule
 from common.system.errors import UserError
 
 CONTEXT = 128
@@ -133,7 +135,7 @@ def by_name(name):
         return sentence_piece(LlamaTokenizer, ["<unk>", "<s>", "</s>"])
     if name == "gemma":
         return sentence_piece(GemmaTokenizer, ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>"])
-    [steps] = [steps for steps, rule in gguf_tokenizer.SPLITTING_RULES.items() if rule == name]
+    [steps] = [steps for steps, rule in SPLITTING_RULES.items() if rule == name]
     if steps[-1] == "ByteLevel":
         digits = [pre_tokenizers.Digits(individual_digits=True)] * (len(steps) - 1)
         return byte_level(*digits, pre_tokenizers.ByteLevel(add_prefix_space=False))
@@ -214,7 +216,7 @@ def tokens_in_llama_cpp(tokenizer, reading, text, tmp_path, name="model"):
 def test_llama_cpp_gives_the_same_tokens(kind, tmp_path):
     make, template, is_always_right = TOKENIZERS[kind]
     tokenizer, text = make(), f"{SAMPLE} {sentence(random.Random(1), 100)} Up"
-    reading = gguf_tokenizer.reading_of(tokenizer, template)
+    reading = reading_of(tokenizer, template)
     if template:
         roles = ("system", "user", "assistant", "user")
         chat = [{"role": role, "content": part} for role, part in zip(roles, ("Up", text, "so", "7!"), strict=True)]
@@ -231,14 +233,14 @@ def test_llama_cpp_gives_the_same_tokens(kind, tmp_path):
 
 def test_a_name_like_phi3s_does_not_make_llama_cpp_strip(tmp_path):
     tokenizer, text = with_marks(edited(by_name("llama"), legacy), ["<|endoftext|>", "<|turn|>"]), "<|turn|>\n a"
-    reading = gguf_tokenizer.reading_of(tokenizer, None)
+    reading = reading_of(tokenizer, None)
     assert tokens_in_llama_cpp(tokenizer, reading, text, tmp_path, "my-Phi3") == tokenizer(text).input_ids
 
 
 def test_no_prompt_gets_an_end_token(tmp_path):
     tokenizer = by_name("llama")
     tokenizer.add_eos_token = True
-    found = tokens_in_llama_cpp(tokenizer, gguf_tokenizer.reading_of(tokenizer, None), "the cat", tmp_path)
+    found = tokens_in_llama_cpp(tokenizer, reading_of(tokenizer, None), "the cat", tmp_path)
     assert [*found, tokenizer.eos_token_id] == tokenizer("the cat").input_ids
 
 
@@ -255,7 +257,7 @@ def test_no_prompt_gets_an_end_token(tmp_path):
 )
 def test_options_that_would_give_a_chat_other_tokens_are_refused(make):
     with pytest.raises(UserError, match="other tokens"):
-        gguf_tokenizer.reading_of(make(), FROM_BOS)
+        reading_of(make(), FROM_BOS)
 
 
 @pytest.mark.parametrize(
@@ -271,7 +273,7 @@ def test_a_tokenizer_that_llama_cpp_lacks_is_refused(part, value):
     tokenizer = make_tokenizer()
     setattr(tokenizer.backend_tokenizer, part, value)
     with pytest.raises(UserError, match=r"cannot hold this tokenizer"):
-        gguf_tokenizer.splitting_rule(gguf_tokenizer.describe(tokenizer))
+        splitting_rule(describe(tokenizer))
 
 
 @pytest.mark.parametrize(

@@ -69,7 +69,7 @@ def test_fused_experts_are_trained_and_packed_one_by_one(family, text, scored, s
     assert plain_loss(served, scored_rows) == pytest.approx(metrics(out)["final"]["loss"], rel=2e-3)
 
     # The packed expert, unpacked by hand, must compute what the model's own module does with that expert.
-    packed = tensors(export(out, tmp_path / "packed"))
+    packed = tensors(export(out, tmp_path / "packed", "--format", "compressed-tensors"))
     prefix = min(name for name in packed if name.endswith("experts.2.up_proj.weight_packed")).rpartition("up_proj")[0]
     own_name, experts = next((name, part) for name, part in served.named_modules() if name.endswith(".experts"))
     assert own_name.partition("layers.")[2] in prefix
@@ -98,7 +98,7 @@ def test_an_unusual_structure_computes_what_it_did(family, text, scored, scored_
     model_class, out = shrunk.make_model(tmp_path / "model", family), tmp_path / "out"
     flags = ("--quant_cfg", "INT4_W", "--calib_algorithm", "reconstruct", "--own_text_share", 0)
     stage("calibrate", tmp_path / "model", text, out, *flags, "--eval_dataset", scored)
-    export(out, tmp_path / "packed")
+    export(out, tmp_path / "packed", "--format", "compressed-tensors")
     original = model_class.from_pretrained(tmp_path / "model")
     assert plain_loss(original, scored_rows) == pytest.approx(metrics(out)["original"]["loss"], rel=1e-3)
     served = model_class.from_pretrained(export(out, tmp_path / "plain", "--format", "bf16"))

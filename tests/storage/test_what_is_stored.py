@@ -34,7 +34,7 @@ def qlora(llama, text, scored, tmp_path_factory):
         (model / name).write_text('"SECRET"')
     for name, key in (("config.json", "_name_or_path"), ("tokenizer_config.json", "special_tokens_map_file")):
         (model / name).write_text(json.dumps(json.loads((model / name).read_text()) | {key: str(model / "x")}))
-    stage("qat", model, shutil.copy(text, folder / "SECRET.jsonl"), folder / "stage", *QLORA, "--eval_dataset", scored)
+    stage("qat", model, shutil.copy(text, folder / "rows.jsonl"), folder / "stage", *QLORA, "--eval_dataset", scored)
     return folder / "stage"
 
 
