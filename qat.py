@@ -27,7 +27,8 @@ if TYPE_CHECKING:  # importing torch here would make --help wait for it
 class Flags(common.StageFlags):
     quantize_after: float | None = common.flag(
         None,
-        "steps to train unquantized before calibrating; below 1, a share (default: 0.8 with --lora, from 100 steps)",
+        "steps to train unquantized before calibrating; below 1, a share (default: in a run of 100 steps or more, 0.8 "
+        "with --lora or from 4 bits)",
         at_least=0,
     )
     teacher_model: str | None = None  # no flag: `main` decides

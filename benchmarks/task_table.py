@@ -26,7 +26,7 @@ def parse():
     parser.add_argument("--dataset", type=os.path.abspath, required=True)
     parser.add_argument("--eval_dataset", type=os.path.abspath, required=True)
     parser.add_argument("--bits", type=int, nargs="+", default=[4, 2], help="(default: 4 2)")
-    for name, default in {"group_size": 64, "steps": 200, "eval_size": 1000}.items():
+    for name, default in {"group_size": 64, "steps": 200, "eval_size": 750}.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"(default: {default})")
     return parser.parse_args()
 
@@ -91,6 +91,8 @@ def main():
     for bits in flags.bits:
         scheme = {"quant_cfg": f"INT{bits}_W", "group_size": flags.group_size}
         models.append(ours(f"qat-int{bits}", "qat", **training, **scheme))
+        if bits >= 4:  # below that, this is the default
+            models.append(ours(f"qat-int{bits}-no-delay", "qat", **training, **scheme, quantize_after=0))
         models.append(ours(f"calibrate-int{bits}", "calibrate", model_name_or_path="fine-tune", **data, **scheme))
         models.append(peer("gptq", bits, "fine-tune"))
         models.append(peer("torchao", bits, flags.model))

@@ -5,6 +5,7 @@ import statistics
 from typing import Any
 
 from ..data.selection import Data
+from ..quant.plan import Plan
 from ..storage.model_folder import ModelFolder
 from ..system.errors import UserError
 from ..system.ranks import world_size
@@ -66,11 +67,18 @@ def _step_of(rows: float, mean_length: float, flags: Settings) -> dict[str, int]
     return {"global_batch_size": sequences, "packed_length": math.ceil(tokens / sequences)}
 
 
-def with_delay(flags: Settings, steps: int, can_delay: bool) -> Settings:
+def _calibration_loses_little(plan: Plan) -> bool:
+    weight_bits = (spec.grid.bits for spec in plan.weights.values())
+    return all(bits >= 4 for bits in weight_bits) and all(spec.grid.bits >= 8 for spec in plan.inputs.values())
+
+
+def with_delay(flags: Settings, plan: Plan, steps: int, can_delay: bool) -> Settings:
     """Turn --quantize_after into a number of steps. `can_delay` says whether the run finds new codes by calibration."""
     asked = flags.quantize_after
     if asked is None:
-        gains = flags.lora and not flags.teacher_model and steps >= _FEWEST_STEPS_TO_DELAY
+        # A fine-tune's small updates change few of the codes that a solver chose, so quantized steps learn slowly.
+        gains = (flags.lora or _calibration_loses_little(plan)) and not flags.teacher_model
+        gains = gains and steps >= _FEWEST_STEPS_TO_DELAY
         asked = _UNQUANTIZED_SHARE if gains and can_delay else 0
     delay = int(asked * steps if asked < 1 else asked)
     if asked and not can_delay:

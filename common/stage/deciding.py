@@ -74,7 +74,7 @@ def decide(asked: Settings, flags: Settings, earlier: dict[str, Any] | None, tow
     training = _training(flags, steps, steps_per_epoch, plan, to_prune)
     if "quantize_after" in flags.taken:
         can_delay = bool(calibration and not (plan.packed or model.already_on_their_grid(plan)))
-        flags = schedule.with_delay(flags, training.steps, can_delay)
+        flags = schedule.with_delay(flags, plan, training.steps, can_delay)
     flags = defaults.for_rates(flags, model, plan, training.steps, towards)
 
     used = {name: getattr(flags, name) for name in (*flags.taken, *DECIDED)}

@@ -1,7 +1,7 @@
 """Delayed quantization: train the first steps unquantized, then calibrate what they made, and train the rest quantized.
 
-An adapter sits inside the quantizer, where a small update changes no code, so it learns better without one. Both
-phases share the run's folder, its order of rows and its one falling rate (Dremov et al., "Compute-Optimal
+Inside a quantizer a small update changes no code, so a model or an adapter learns faster without one. Both phases
+share the run's folder, its order of rows and its one falling rate (Dremov et al., "Compute-Optimal
 Quantization-Aware Training", 2025). The first ends on a checkpoint, which is the model that the second calibrates.
 """
 

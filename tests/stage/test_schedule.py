@@ -1,5 +1,6 @@
 """A run on labels: its default schedule, its report, and delayed quantization."""
 
+import json
 import re
 import shlex
 from types import SimpleNamespace
@@ -138,11 +139,39 @@ def test_unquantized_steps_that_did_harm_are_dropped(llama, task, tmp_path):
 
 @pytest.mark.parametrize(
     ("flags", "delay"),
-    [(("--lora",), 160), ((), None), (("--lora", "--compress"), None), (("--lora", "--quantize_after", 0), None)],
+    [
+        ((), 160),
+        (("--quant_cfg", "INT4_W_INT8_A"), 160),
+        (("--quant_cfg", "INT3_W"), None),
+        (("--quant_cfg", "NVFP4_W_NVFP4_A"), None),
+        (("--quant_cfg", "INT3_W", "--lora"), 160),
+        (("--lora", "--compress"), None),
+        (("--quantize_after", 0), None),
+        (("--max_steps", 99), None),
+    ],
 )
-def test_quantization_is_delayed_by_default_for_an_adapter_inside_it(flags, delay, llama, task, tmp_path):
+def test_quantization_is_delayed_by_default_from_4_bits_and_for_an_adapter(flags, delay, llama, task, tmp_path):
+    flags = ("--quant_cfg", "INT4_W", *flags)
     said = run("qat.py", *flags_for(llama, task, tmp_path, "--max_steps", 200, "--dry_run", *flags)).stdout
     assert re.findall(r"calibrates at step (\d+)", said) == ([str(delay)] if delay else [])
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ("--target_size", "110KB"),
+        ("--quant_cfg", "Q8_0"),
+        ("--quant_cfg", '{"quant_cfg": {"*weight_quantizer": "INT4", "*lm_head.weight_quantizer": "INT8"}}'),
+        ("--quant_cfg", "FP8_W_FP8_A_FP8_KV"),
+    ],
+)
+def test_a_delayed_run_of_any_scheme_exports_as_it_was_evaluated(flags, llama, task, tmp_path):
+    run("qat.py", *flags_for(llama, task, tmp_path / "out", *DELAYED[1:], *flags))
+    run("compare.py", tmp_path / "out", "--dataset", task[1], "--output_dir", tmp_path / "scored", *QUICK[:2])
+    export(tmp_path / "out", tmp_path / "export")
+    [scored] = json.loads((tmp_path / "scored/comparison.json").read_text())["models"]
+    assert scored["loss"] == pytest.approx(metrics(tmp_path / "out")["final"]["loss"], rel=1e-3)
+    assert metrics(tmp_path / "out")["quantized"] == 1
 
 
 def test_a_delay_that_cannot_be_is_refused(llama, task, tmp_path):
