@@ -29,7 +29,7 @@ _MARKED_RESULT = {"role": "tool", "name": "f", "tool_call_id": _CALL["id"], "con
 _PARAMETERS = {"type": "object", "properties": {"value": {"type": "string", "description": "?"}}, "required": ["value"]}
 _TOOL = {"type": "function", "function": {"name": "f", "description": "?", "parameters": _PARAMETERS}}
 _MARKED_TOOL = {"type": "function", "function": {"name": _MARK, "description": "?", "parameters": _PARAMETERS}}
-_REASONING = ("reasoning_content", "reasoning", "thinking")  # templates differ in which they read
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # templates differ in which they read
 _MOST_CLOSING_WORDS = 12
 STRFTIME = re.compile(r"strftime_now\((['\"])(.*?)\1\)")
 _TODAY = datetime(2025, 1, 1)  # for templates that print the date, which would change the tokens overnight
@@ -42,9 +42,8 @@ def plain_template(tokenizer: Any) -> str:
         return _PLAIN_TURNS
     opening = "".join(tokenizer.convert_ids_to_tokens(prefix))
     wanted, found = tokenizer([words, opening + words], add_special_tokens=False)["input_ids"]
-    space = (
-        "" if found == prefix + wanted else " "
-    )  # some tokenizers add one at the start, and not after a special token
+    # Some tokenizers add a space at the start, and not after a special token.
+    space = "" if found == prefix + wanted else " "
     return f"{{{{ {json.dumps(opening + space)} }}}}{_PLAIN_TURNS}"
 
 
@@ -113,7 +112,7 @@ class ChatTemplate:
             message = message | {"tool_calls": calls}
         reasoning = reasoning_of(message)
         if reasoning:
-            message = message | dict.fromkeys(_REASONING, reasoning)
+            message = message | dict.fromkeys(REASONING_KEYS, reasoning)
         return message
 
     def spell_out_tools(self, conversation: Conversation) -> Conversation:
@@ -230,7 +229,7 @@ def _with_arguments(call: dict[str, Any], arguments: Any) -> dict[str, Any]:
 
 
 def reasoning_of(message: Message) -> str:
-    return next((message[key] for key in _REASONING if isinstance(message.get(key), str)), "")
+    return next((message[key] for key in REASONING_KEYS if isinstance(message.get(key), str)), "")
 
 
 def as_json_text(arguments: Any) -> str:

@@ -34,9 +34,8 @@ def check(model: CodedModel) -> list[str]:
     refuse_partial_kv(model, "compressed-tensors")
     if theirs := [spec for spec in model.plan.weights.values() if spec.grid.in_gguf]:
         raise UserError(f"--format compressed-tensors cannot hold {theirs[0]}, a type of llama.cpp.")
-    warnings = check_experts_apart(model, "compressed-tensors") + engines.warnings_for(
-        model.layers, model.config.model_type
-    )
+    warnings = check_experts_apart(model, "compressed-tensors")
+    warnings += engines.warnings_for(model.layers, model.config.model_type)
     advice = "To run the trained weights in transformers, export with --format bf16."
     return warnings + [f"transformers {text}. {advice}" for text in misreadings(model)]
 

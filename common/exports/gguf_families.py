@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from ..system.errors import UserError
-from .older_keys import period_of_full_attention
+from .older_keys import OF_EVERY_ROPE, OF_MULTIMODAL_ROPE, period_of_full_attention
 
 ARCHITECTURES = {  # by the text decoder's model_type. On text alone, a Qwen that sees pictures is the plain one
     **dict.fromkeys(("llama", "mistral", "mixtral"), Arch.LLAMA),
@@ -24,7 +24,6 @@ ARCHITECTURES = {  # by the text decoder's model_type. On text alone, a Qwen tha
 }
 _GEMMAS, _QWEN35S = (Arch.GEMMA2, Arch.GEMMA3), (Arch.QWEN35, Arch.QWEN35MOE)
 _ROTATING_NEIGHBOURS = (Arch.LLAMA, Arch.GRANITE, Arch.SMOLLM3)
-_MULTIMODAL_ROPE = ("mrope_section", "mrope_interleaved", "interleaved")
 
 
 def refuse(what: str, fix: str = "") -> UserError:
@@ -132,7 +131,7 @@ def add_rope_settings(writer: gguf.GGUFWriter, config: Any, arch: Arch) -> None:
     writer.add_rope_dimension_count(rotated_size(config))
     usual = {"beta_fast": 32, "beta_slow": 1} | ({"truncate": False} if arch == Arch.GPT_OSS else {})
     kind, options = rope["rope_type"], {key for key, value in rope.items() if usual.get(key) != value}
-    options -= {"rope_type", "type", "rope_theta", "partial_rotary_factor", *_MULTIMODAL_ROPE}
+    options -= OF_EVERY_ROPE | OF_MULTIMODAL_ROPE
     if kind in ("linear", "yarn") and options <= {"factor", "original_max_position_embeddings"}:
         writer.add_rope_scaling_type(gguf.RopeScalingType(kind))
         writer.add_rope_scaling_factor(rope["factor"])

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 
 import torch
 from transformers.conversion_mapping import get_model_conversion_mapping
@@ -50,6 +51,7 @@ def _of_experts(model: CodedModel) -> Iterator[str]:
         yield "leaves the activations of experts unquantized, so its loss will differ from the stage's"
 
 
+@lru_cache(maxsize=1)  # it builds the whole model again, and one model is checked several times
 def _initializes_packed_weights(model: CodedModel) -> bool:
     """Take the `weight` from the layers that lose it by packing, and see whether the family's own code misses it."""
     empty = model.layout.new_published()

@@ -10,10 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from ..system.errors import UserError
-from .older_keys import OF_EVERY_ROPE, older_rope_keys, period_of_full_attention, ropes_of
+from .older_keys import OF_EVERY_ROPE, OF_MULTIMODAL_ROPE, older_rope_keys, period_of_full_attention, ropes_of
 
 FAMILIES = Path(__file__).with_name("mlx_families.json")
-_OF_PICTURES = {"mrope_section", "mrope_interleaved", "interleaved"}  # on text alone these change nothing
 _ROPE_OPTIONS = {"factor", "original_max_position_embeddings", "low_freq_factor", "high_freq_factor", "beta_fast"}
 _ROPE_OPTIONS |= {"beta_slow", "mscale", "mscale_all_dim", "short_factor", "long_factor", "llama_4_scaling_beta"}
 _ROPE_OPTIONS |= {"max_position_embeddings"}
@@ -72,7 +71,7 @@ def _refuse(what: str) -> UserError:
 def _has_ignored_options(rope: dict[str, Any]) -> bool:
     """Say whether a RoPE needs more than mlx-lm has. Its YaRN truncates, and its LongRoPE has no short factors."""
     options = {key for key, value in rope.items() if value is not None and (key, value) != ("truncate", True)}
-    has_others = bool(options - OF_EVERY_ROPE - _OF_PICTURES - _ROPE_OPTIONS)
+    has_others = bool(options - OF_EVERY_ROPE - OF_MULTIMODAL_ROPE - _ROPE_OPTIONS)
     return has_others or rope.get("short_factor") != rope.get("long_factor")
 
 

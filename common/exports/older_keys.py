@@ -3,6 +3,7 @@
 from typing import Any
 
 OF_EVERY_ROPE = {"rope_type", "type", "rope_theta", "partial_rotary_factor"}
+OF_MULTIMODAL_ROPE = {"mrope_section", "mrope_interleaved", "interleaved"}  # on text alone these change nothing
 
 
 def ropes_of(config: Any) -> list[dict[str, Any]]:

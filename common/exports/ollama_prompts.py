@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from itertools import product
 from typing import Any, NamedTuple
 
-from ..data.chat import STRFTIME
+from ..data.chat import REASONING_KEYS, STRFTIME
 
 # A letter for each turn: user, assistant, system, a tool's result, an assistant who reasons, one who calls a tool,
 # one who reasons and calls, and one who reasons, speaks and calls two.
@@ -146,7 +146,7 @@ def _messages(chat: str, padding: str = "") -> tuple[list[dict[str, Any]], list[
     for letter in chat:
         turn: dict[str, Any] = {"role": _ROLES.get(letter, "assistant")}
         if letter in "RDE":
-            turn |= dict.fromkeys(("reasoning_content", "reasoning", "thinking"), text("thinking"))
+            turn |= dict.fromkeys(REASONING_KEYS, text("thinking"))
         turn["content"] = "" if letter in "CE" else text(turn["role"])
         if letter in "CDE":
             turn["tool_calls"] = [call() for _ in range(2 if letter == "D" else 1)]

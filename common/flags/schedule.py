@@ -76,7 +76,7 @@ def with_delay(flags: Settings, plan: Plan, steps: int, can_delay: bool) -> Sett
     """Turn --quantize_after into a number of steps. `can_delay` says whether the run finds new codes by calibration."""
     asked = flags.quantize_after
     if asked is None:
-        # A fine-tune's small updates change few of the codes that a solver chose, so quantized steps learn slowly.
+        # Steps through calibrated codes learn slowly, so where calibration loses little, most are better without.
         gains = (flags.lora or _calibration_loses_little(plan)) and not flags.teacher_model
         gains = gains and steps >= _FEWEST_STEPS_TO_DELAY
         asked = _UNQUANTIZED_SHARE if gains and can_delay else 0

@@ -7,11 +7,14 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ..quant.formats import BLOCK, Spec
+from ..quant.formats import BLOCK, FORMATS, Spec
 from .fused_layers import fused_layers
 
-_USUAL_GROUP = 128
 _WITH_PACKED_EMBEDDINGS = ("llama", "qwen3", "qwen3_moe")
+_NO_PACKED_EMBEDDING = (
+    "vLLM cannot load a quantized embedding in every model: it is known to only where it is not tied to the head, "
+    f"in {', '.join(_WITH_PACKED_EMBEDDINGS)}"
+)
 # Tensor parallelism cuts these along K, where the groups lie, and the others along N.
 CUT_ALONG_K = ("o_proj", "out_proj", "down_proj", "c_proj", "w2", "fc2", "dense", "dense_4h_to_h")
 
@@ -79,7 +82,7 @@ def for_experts(weight: Spec | None, activations: Spec | None) -> tuple[Spec | N
         return weight, Spec("FP8", "group", BLOCK) if weight.per == "block" else Spec("FP8", "token")
     if weight.is_integer and (activations is None or (activations.is_integer and not is_w8a8(weight, activations))):
         symmetric = weight.symmetric or weight.format == "INT8"
-        return Spec(weight.format, "group", weight.group_size or _USUAL_GROUP, symmetric), None
+        return Spec(weight.format, "group", weight.group_size or FORMATS["INT4"].group_size, symmetric), None
     return weight, activations
 
 
@@ -109,15 +112,12 @@ def warnings_for(layers: dict[str, LayerSpecs], family: str = "") -> list[str]:
     if any(layer.weight and layer.weight.grid.in_gguf for layer in layers.values()):
         return []  # these are for llama.cpp, whose limits the export's own check knows
     layers_by_warning: dict[str, list[str]] = defaultdict(list)
-    is_tied = all(layer.kind != "head" for layer in layers.values())
+    loads_embedding = family in _WITH_PACKED_EMBEDDINGS and any(layer.kind == "head" for layer in layers.values())
     for name, layer in layers.items():
         for warning in _layer_warnings(name, layer):
             layers_by_warning[warning].append(name)
-        if layer.kind == "embedding" and layer.weight and (is_tied or family not in _WITH_PACKED_EMBEDDINGS):
-            known = f"only where it is not tied to the head, in {', '.join(_WITH_PACKED_EMBEDDINGS)}"
-            layers_by_warning[f"vLLM cannot load a quantized embedding in every model: it is known to {known}"].append(
-                name
-            )
+        if layer.kind == "embedding" and layer.weight and not loads_embedding:
+            layers_by_warning[_NO_PACKED_EMBEDDING].append(name)
     mixed = "vLLM cannot load layers that it fuses, and that are quantized differently here; give them all one rule"
     for name, schemes in _schemes_of_parts(layers).items():
         if len(schemes) > 1:
