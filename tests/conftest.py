@@ -1,6 +1,7 @@
 import os
 import random
 import re
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -10,6 +11,9 @@ import pytest
 _home = tempfile.TemporaryDirectory()
 os.environ |= {"HF_HOME": _home.name, "TOKENIZERS_PARALLELISM": "false", "OMP_NUM_THREADS": "1"}
 os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"  # or every run that compiles starts more Pythons, to try the CPU out
+
+if not shutil.which("nvidia-smi"):
+    os.environ["TRITON_INTERPRET"] = "1"
 
 import tiny  # noqa: E402
 

@@ -9,8 +9,11 @@ from these values it makes the cheap changes first.
 import torch
 from torch import Tensor
 
-from .formats import Format, to_codes, to_values
+from .column_loop import Rounder, round_in_turn
+from .formats import Format
 from .gptq import COLUMNS_PER_BATCH
+
+_COLUMNS_PER_PRODUCT = 2048  # where the order does not matter: this bounds a float64 copy of the Hessian's rows
 
 
 def coordinate_descent(
@@ -36,49 +39,38 @@ def coordinate_descent(
         return tensor.reshape(-1, *shape[-2:]).mT.clone(memory_format=torch.contiguous_format)
 
     weight = by_column(solved)
-    keep = by_column(keep)
-    scale = by_column(scale)
     zero_point = None if zero_point is None else by_column(zero_point)
+    rounder = Rounder(dtype, by_column(keep), grid, by_column(scale), zero_point)
     hessian = hessian.reshape(-1, *hessian.shape[-2:])  # [E, K, K]
     diagonal = hessian.diagonal(dim1=-2, dim2=-1)  # [E, K]
     mean = diagonal.mean(-1)[:, None, None]
     ridge = (dampening * mean.where(mean > 0, 1)).clamp(min=1e-30)  # what dampening adds to the diagonal
+    curvature = diagonal[:, :, None] + ridge  # [E, K, 1]
 
-    def fake_quantize(values: Tensor, columns: slice) -> Tensor:
-        their_zero_point = None if zero_point is None else zero_point[:, columns]
-        codes = to_codes(values.float(), scale[:, columns], their_zero_point, grid)
-        return to_values(codes, scale[:, columns], their_zero_point, grid)
-
-    quantized = fake_quantize(weight, slice(None))
+    quantized = rounder.fake_quantize(weight.float())
     errors = by_column(target).double() - quantized  # in float32, a product's last bit would depend on a rank's rows
 
-    def best_moves(columns: slice) -> Tensor:
-        """Return how far the best values of these columns are from their quantized values."""
-        gradient = hessian[:, columns].double() @ errors + ridge * errors[:, columns]
-        return gradient.float() / (diagonal[:, columns, None] + ridge)
+    def best_values(columns: slice) -> Tensor:
+        gradient = hessian[:, columns].double() @ errors
+        gradient.addcmul_(errors[:, columns], ridge)
+        return quantized[:, columns].addcdiv(gradient.float(), curvature[:, columns])
 
-    batches = [slice(start, start + COLUMNS_PER_BATCH) for start in range(0, shape[-1], COLUMNS_PER_BATCH)]
     if changes_codes:
-        for columns in batches:
-            # A column must take the changes in the columns before it into account. Few codes change, so we try all
-            # columns at once and repeat until nothing differs. Each round makes at least one more column final.
-            moves = best_moves(columns)
-            influence = hessian[:, columns, columns] / (diagonal[:, columns, None] + ridge)
-            influence = influence.tril(-1).double()  # of a change in an earlier column on a later one's best value
-            changes = torch.zeros_like(moves)
-            for _ in range(moves.shape[1]):
-                best = quantized[:, columns] + moves - (influence @ changes.double()).float()
-                weight[:, columns] = best.where(keep[:, columns], 0)
-                previous_changes = changes
-                changes = fake_quantize(weight[:, columns], columns) - quantized[:, columns]
-                if changes.equal(previous_changes):
-                    break
-            quantized[:, columns] += changes
-            errors[:, columns] -= changes
+        for columns in _slices(shape[-1], COLUMNS_PER_BATCH):
+            # When a column's value falls by d, the best value of a later column k rises by d * H[j, k] / H[k, k].
+            influence = hessian[:, columns, columns] / -curvature[:, columns].mT
+            best, falls = round_in_turn(best_values(columns), influence, rounder.of(columns), quantized[:, columns])
+            weight[:, columns] = best
+            errors[:, columns] += falls
+        quantized = rounder.fake_quantize(weight.float())
 
     # The codes are now final. Each weight goes to its best value, if that has the same code.
-    for columns in batches:
-        best = (quantized[:, columns] + best_moves(columns)).where(keep[:, columns], 0).to(dtype)
-        has_same_code = fake_quantize(best, columns) == quantized[:, columns]
+    for columns in _slices(shape[-1], _COLUMNS_PER_PRODUCT):
+        best = rounder.of(columns).pruned_and_cast(best_values(columns))
+        has_same_code = rounder.of(columns).fake_quantize(best) == quantized[:, columns]
         weight[:, columns] = best.where(has_same_code, weight[:, columns])
     return weight.mT.reshape(shape)
+
+
+def _slices(count: int, size: int) -> list[slice]:
+    return [slice(start, start + size) for start in range(0, count, size)]

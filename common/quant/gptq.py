@@ -18,7 +18,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .formats import Spec, to_codes, to_values
+from .column_loop import Rounder, round_in_turn
+from .formats import Spec
 from .masks import Sparsity, choose_mask
 
 COLUMNS_PER_BATCH = 128  # the columns after a batch are updated once for the whole batch ("lazy batch updates")
@@ -59,9 +60,9 @@ def solve(
     keep = torch.ones_like(weight, dtype=torch.bool) if mask is None else to_solver_layout(mask.bool())
     scale = None if scale is None else to_solver_layout(scale)
     zero_point = None if zero_point is None else to_solver_layout(zero_point)
-    cholesky = inverse.cholesky
-    diagonal = cholesky.diagonal(dim1=-2, dim2=-1)[:, :, None]  # [E, K, 1]
     is_pruned = mask is not None or sparsity is not None
+    rounder = Rounder(dtype, keep if is_pruned else None, spec.grid if spec else None, scale, zero_point)
+    diagonal = inverse.cholesky.diagonal(dim1=-2, dim2=-1)[:, :, None]  # [E, K, 1]
 
     # SparseGPT chooses the mask of several columns at once: the M of N:M, or else a whole batch.
     mask_width = sparsity.group_size if sparsity and sparsity.group_size else COLUMNS_PER_BATCH
@@ -69,32 +70,22 @@ def solve(
 
     for start in range(0, columns, batch_size):
         end = min(start + batch_size, columns)
-        errors = torch.empty_like(weight[:, start:end])  # [E, batch_size, N]
-        for j in range(start, end):
-            if sparsity and j % mask_width == 0:
-                ahead = slice(j, j + mask_width)
-                saliency = (weight[:, ahead] / diagonal[:, ahead]).square()  # what pruning each weight would cost
-                saliency = saliency.where(keep[:, ahead], -1)  # zeros that exist are counted first
-                keep[:, ahead] &= choose_mask(saliency.mT, sparsity).mT
+        influence = inverse.cholesky[:, start:end] / diagonal[:, start:end]  # [E, batch_size, K]: U[j] / U[j, j]
+        errors = []
+        for first in range(start, end, mask_width):
+            now = slice(first, min(first + mask_width, end))
+            if sparsity:
+                saliency = (weight[:, now] / diagonal[:, now]).square()  # what pruning each weight would cost
+                saliency = saliency.where(keep[:, now], -1)  # zeros that exist are counted first
+                keep[:, now] &= choose_mask(saliency.mT, sparsity).mT
 
-            # Prune and quantize column j.
-            column = weight[:, j]  # [E, N]
-            unrounded = column.where(keep[:, j], 0) if is_pruned else column
-            unrounded = unrounded.to(dtype).float()  # the cast comes before quantization, as it does in training
-            compressed = unrounded
-            if spec and scale is not None:
-                column_zero_point = None if zero_point is None else zero_point[:, j]
-                codes = to_codes(unrounded, scale[:, j], column_zero_point, spec.grid)
-                compressed = to_values(codes, scale[:, j], column_zero_point, spec.grid)
-
-            # Let the rest of this batch make up for its error.
-            error = (column - compressed) / diagonal[:, j]  # [E, N]
-            errors[:, j - start] = error
-            weight[:, j] = unrounded
-            weight[:, j + 1 : end].addcmul_(cholesky[:, j, j + 1 : end, None], error[:, None], value=-1)
+            # Prune and quantize these columns, and let the rest of this batch make up for their errors.
+            in_batch = influence[:, now.start - start : now.stop - start, first:end]
+            weight[:, first:end], their_errors = round_in_turn(weight[:, first:end], in_batch, rounder.of(now))
+            errors.append(their_errors)
 
         # Let all later columns make up for this batch's errors.
-        weight[:, end:] -= cholesky[:, start:end, end:].mT @ errors
+        weight[:, end:] -= influence[:, :, end:].mT @ torch.cat(errors, 1)
 
     return from_solver_layout(weight).to(dtype), from_solver_layout(keep)
 

@@ -37,6 +37,10 @@ def set_compiling(wanted: bool) -> None:
     _failure = None
 
 
+def is_compiling_on() -> bool:
+    return _enabled
+
+
 def agree_on_compiling() -> None:
     """Stop compiling on all ranks if the compiler has failed on any.
 
