@@ -4,7 +4,8 @@
     python calibrate.py --quant_cfg NVFP4_W_NVFP4_A --dataset my_text.jsonl --calib_size 256
     torchrun --nproc_per_node 8 calibrate.py --sparsity 2:4 --quant_cfg INT4_W
 
-The result can be exported as it is, or be the --model_name_or_path of qat.py, qad.py or sparse_finetune.py.
+It holds one block of the model in memory at a time, so one GPU is enough. Give the result to export.py, or as
+--model_name_or_path to qad.py, qat.py or sparse_finetune.py.
 """
 
 from dataclasses import dataclass

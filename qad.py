@@ -1,11 +1,11 @@
-"""Quantization-aware distillation: train through the quantizers, towards a teacher's predictions.
+"""Quantization-aware distillation: quantize a model, and train it to predict what the unquantized model does.
 
     torchrun --nproc_per_node 8 qad.py --quant_cfg INT4_W --dataset my_text.jsonl
     python qad.py --model_name_or_path out/calibrate --teacher_model HuggingFaceTB/SmolLM2-360M-Instruct
     python qad.py --quant_cfg INT4_W --lora --compress
 
-The teacher is by default the model that the chain started from, so any text will do, even the model's own. For
-another loss, optimizer or loop, copy this file and change `divergence` or `train`.
+The unquantized model is the teacher unless you name another, so any text will do, and it needs no labels. For another
+loss, optimizer or loop, copy this file and change `divergence` or `train`.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ if TYPE_CHECKING:  # importing torch here would make --help wait for it
 
 @dataclass
 class Flags(common.DistillationFlags, common.StageFlags):
-    teacher_model: str = common.flag("self", "the model to imitate; self is the one that the chain started from")
+    teacher_model: str = common.flag("self", "the model to imitate; self is the unquantized model")
 
 
 def divergence(student_logits: Tensor, teacher_logits: Tensor) -> Tensor:

@@ -1,14 +1,13 @@
-"""Quantization-aware training: train through the quantizers, on the labels of your data.
+"""Quantization-aware training: fine-tune a model on your examples, and end with a quantized model.
 
     torchrun --nproc_per_node 8 qat.py --quant_cfg INT4_W_INT8_A
     python qat.py --quant_cfg INT4_W --dataset my_chats.jsonl --lora
     python qat.py --model_name_or_path out/calibrate --dataset my_chats.jsonl
 
-A model that is not yet quantized is calibrated first. Use this to teach the model a task while it is being
-compressed: the step, the epochs and the rate follow from the data and the model.
+Use this to teach the model a task. The batch size, the epochs and the learning rate follow from the data and the model.
 
-To keep it as close as possible to what it was, use qad.py. With no --dataset there are no labels worth learning,
-so the model learns the original's predictions, on text that the original writes.
+To keep a model as close as possible to what it was, use qad.py. Without --dataset, this script does the same as that
+one, on text that the model writes itself.
 """
 
 from __future__ import annotations
@@ -27,8 +26,8 @@ if TYPE_CHECKING:  # importing torch here would make --help wait for it
 class Flags(common.StageFlags):
     quantize_after: float | None = common.flag(
         None,
-        "steps to train unquantized before calibrating; below 1, a share (default: in a run of 100 steps or more, 0.8 "
-        "with --lora or from 4 bits)",
+        "train unquantized for this many steps, or this share of them if below 1, and calibrate then (default: 0.8 "
+        "in runs of 100 steps or more, with --lora or from 4 bits up)",
         at_least=0,
     )
     teacher_model: str | None = None  # no flag: `main` decides

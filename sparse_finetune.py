@@ -5,8 +5,8 @@
     python sparse_finetune.py --model_name_or_path my-pruned-model --dataset my_chats.jsonl
     python sparse_finetune.py --recipe my_recipe.yaml --dataset my_text.jsonl
 
-Without a teacher it trains on the labels. With `self` it also compares each block's output (--block_loss_weight 16).
-The masks are stored with the result, and every later stage keeps them.
+Without --teacher_model it learns the labels of your data. With `self` it learns to imitate the unpruned model.
+The pruned weights stay zero in every later run on the result.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ class Flags(common.SparseTrainingFlags, common.PruningFlags, common.Distillation
     )
     block_loss_weight: float = common.flag(
         0.0,
-        "weight of the relative squared error of each block's output",
+        "also make each block's output match the teacher's, with this weight in the loss",
         at_least=0,
         when={"teacher_model=self": 16.0},
     )

@@ -33,6 +33,8 @@ import torch  # noqa: E402
 
 from benchmarks import compare  # noqa: E402
 from common.model.attention_kernels import Boundaries, attend_by_kernel, attend_in_pieces  # noqa: E402
+from common.quant.column_loop import round_by_loop, sample_problems  # noqa: E402
+from common.quant.formats import FORMATS  # noqa: E402
 from common.quant.quantizers import fake_quantize_activations, fake_quantize_weight  # noqa: E402
 from common.quant.scale_search import find_scales  # noqa: E402
 from common.schemes.presets import ACTIVATION_FORMATS, WEIGHT_FORMATS  # noqa: E402
@@ -161,6 +163,36 @@ def killed_and_resumed(folder):
     return "the same weights, bit for bit"
 
 
+def on_two_ranks(folder):
+    """Through torchrun, FSDP2 and NCCL. Without a GPU, the ranks share the CPU."""
+    if not IS_TINY and torch.accelerator.device_count() < 2:
+        raise Skipped("there is only one GPU")
+    more = {"quant_cfg": "INT4_W", "calib_algorithm": "gptq", "max_steps": 2, "load_best_model_at_end": False}
+    words = [f"--{name}={value}" for name, value in settings(folder, "experts", "two-ranks", **more).items()]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node", "2"]
+    subprocess.run([*torchrun, ROOT / "qad.py", *words], stdout=sys.stdout, stderr=sys.stdout, check=True)
+    stage(folder, "qad", "experts", "one-rank", gradient_accumulation_steps=2, **more)
+    two, one = (
+        json.loads((folder / out / "metrics.json").read_text())["final"]["kl"] for out in ("two-ranks", "one-rank")
+    )
+    assert math.isclose(two, one, rel_tol=0.2), f"the KL is {two} on two ranks, and {one} on one"
+    return f"KL {two:.4f}, and {one:.4f} on one rank"
+
+
+def same_solver_codes():
+    """The solver's kernel beside the plain loop on the CPU."""
+    if device().type != "cuda":
+        raise Skipped("the kernel is for CUDA")
+    from common.quant.column_kernel import round_by_kernel
+
+    for name, grid in FORMATS.items():
+        problems = (sample_problems(torch.bfloat16, grid, where) for where in (device(), torch.device("cpu")))
+        for there, here in zip(*problems, strict=True):
+            for found, expected in zip(round_by_kernel(*there), round_by_loop(*here), strict=True):
+                assert torch.allclose(found.cpu(), expected, atol=1e-5), f"{name} differs"
+    return f"{len(FORMATS)} formats"
+
+
 def step_speed(folder, method, speeds):
     """By benchmarks/compare.py, in a process of its own."""
     require(method if method in ("torchao", "modelopt") else "torch")
@@ -182,6 +214,7 @@ def step_speed(folder, method, speeds):
 def checks(folder, is_timed):
     yield "random models", partial(make_inputs, folder)
     yield "codes on the device and the CPU, eager and compiled", same_codes
+    yield "the solver's kernel", same_solver_codes
     yield "attention within documents", same_attention
     yield "dense calibrate", partial(calibration_speed, folder)
     yield (
@@ -197,6 +230,7 @@ def checks(folder, is_timed):
         yield f"{model} sparse_finetune", partial(train, "sparse_finetune", model, f"{model}-sparse", **pruning)
         for format_name in ("bf16", *formats):
             yield f"{model} export as {format_name}", partial(exported, folder, f"{model}-qad", format_name)
+    yield "two ranks", partial(on_two_ranks, folder)
     yield "a killed run resumes", partial(killed_and_resumed, folder)
     speeds = {}
     for method in ("nanoqat", "plain", "torchao", "modelopt") if is_timed else ():

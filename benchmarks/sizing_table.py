@@ -1,52 +1,69 @@
-"""Print the sizing table of docs/clusters.md, from the formula that --dry_run uses. It needs no weights.
+"""Print the memory table of docs/clusters.md: what --dry_run expects, beside the peak on the mock GPU.
 
-python -m benchmarks.sizing_table
+    python benchmarks/sizing_table.py CUDA_VENV/bin/python out/sizing
+    python benchmarks/sizing_table.py CUDA_VENV/bin/python out/sizing 8b 70b
+
+The models are zeros at full size (null_gpu/README.md). A finished cell is not measured again.
 """
 
-import torch
-from transformers import AutoConfig
+import argparse
+import json
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
 
-from common.model.architecture import describe_layers
-from common.planning.memory import MemoryOptions, Workload, estimate
-from common.quant.formats import Spec
-from common.quant.plan import Adapter, Plan
-from common.storage.hub import Access, empty_model
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(ROOT))
 
-SHAPE = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
-LLAMA = {"model_type": "llama", "vocab_size": 128256}
-QWEN = {"model_type": "qwen3_moe", "vocab_size": 151936, "head_dim": 128, "num_experts": 128}
-MODELS = {  # the shapes of Llama 3.2 1B, Llama 3.1 8B, Qwen3-30B-A3B and Llama 3.1 70B, and a number of ranks
-    "1B": (LLAMA | {"tie_word_embeddings": True}, (2048, 8192, 16, 32, 8), 1),
-    "8B": (LLAMA, (4096, 14336, 32, 32, 8), 8),
-    "30B-A3B": (QWEN | {"moe_intermediate_size": 768, "num_experts_per_tok": 8}, (2048, 6144, 48, 32, 4), 16),
-    "70B": (LLAMA, (8192, 28672, 80, 64, 8), 64),
-}
-MODES = {  # trains, has a teacher, has an adapter, is packed
-    "`calibrate.py`": (False, False, False, False),
-    "`qat.py`": (True, False, False, False),
-    "`qad.py`": (True, True, False, False),
-    "`qad.py --lora`": (True, True, True, False),
-    "`qad.py --lora --compress`": (True, True, True, True),
-}
+from common.system.sizes import parse_size  # noqa: E402
+
+MOCK = ROOT / "benchmarks/null_gpu"
+GPUS = {"1b": 1, "8b": 8, "30b": 16, "70b": 64}
+COMMANDS = ["calibrate.py", "qat.py", "qad.py", "qad.py --lora", "qad.py --lora --compress"]
+FLAGS = "--quant_cfg INT4_W --own_text_share 0 --eval_answers 0"
+# Calibration's peak is in the first column, so the other runs take the quickest algorithm.
+TO_TRAIN = "--calib_algorithm max --max_steps 2 --per_device_train_batch_size 4"
+
+
+def measure(python: str, folder: Path, model: str, gpus: int, command: str) -> dict[str, float]:
+    """Return the estimate and the peak, in bytes."""
+    result = folder / f"{model}-{gpus}-{re.sub(r'[^a-zA-Z0-9]+', '-', command)}.json"
+    if result.exists():
+        return json.loads(result.read_text())
+    if not (folder / model).exists():
+        subprocess.run([sys.executable, MOCK / "make_model.py", model, folder / model, "--rows", "1024"], check=True)
+    script, *own_flags = command.split()
+    words = [ROOT / script, *FLAGS.split(), "--model_name_or_path", folder / model, "--output_dir", folder / "out"]
+    words += ["--dataset", folder / model / "data/rows.jsonl", "--eval_size", str(4 * gpus)]
+    words += ["--calib_size", str(8 * gpus)] if script == "calibrate.py" else TO_TRAIN.split()
+    words += own_flags
+
+    shutil.rmtree(folder / "out", ignore_errors=True)
+    said = subprocess.check_output([sys.executable, *words, "--dry_run", "--num_gpus", str(gpus)], text=True)
+    on_the_mock = [sys.executable, MOCK / "run.py", "--gpus", str(gpus), "--report", folder, python]
+    with result.with_suffix(".log").open("w") as log:
+        subprocess.run([*on_the_mock, *words], check=True, stdout=log, stderr=log)
+    sizes = {"estimate": parse_size(re.search(r"Memory per rank: about ([\d.]+ .B)", said)[1])}
+    sizes["peak"] = json.loads((folder / "rank-0.json").read_text())["peak_allocated"]
+    result.write_text(json.dumps(sizes))
+    return sizes
 
 
 def main() -> None:
-    print(f"| Model | Ranks | {' | '.join(MODES)} | Checkpoint |\n" + "|---" * (len(MODES) + 3) + "|")
-    for name, (settings, shape, ranks) in MODELS.items():
-        config = AutoConfig.for_model(**settings, **dict(zip(SHAPE, shape, strict=True)), dtype=torch.bfloat16)
-        model = empty_model(config, Access())
-        layer_infos = describe_layers(model)
-        weights = {
-            layer: Spec("INT4", "group", 128) for layer, info in layer_infos.items() if info.role == "projection"
-        }
-        needs = []
-        for trains, distils, adapts, packed in MODES.values():
-            plan = Plan(weights=weights, packed=packed, adapter=Adapter(8, 16, list(weights)) if adapts else None)
-            options = MemoryOptions(do_train=trains, gradient_checkpointing=True)
-            work = Workload(ranks, batch_tokens=4 * 2048, calibration_tokens=1, steps=0, device_kind="accelerator")
-            needs.append(estimate(model, model if distils else None, plan, options, work))
-        cells = " | ".join(f"{each.memory / 1e9:.0f}" for each in needs)
-        print(f"| {name} | {ranks} | {cells} | {needs[1].checkpoint / 1e9:.0f} |")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("python", help="one that has the CUDA build of torch")
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("models", nargs="*", default=list(GPUS))
+    flags = parser.parse_args()
+    flags.folder.mkdir(parents=True, exist_ok=True)
+    print("| Model | GPUs | " + " | ".join(f"`{command}`" for command in COMMANDS) + " |")
+    print("|---" * (len(COMMANDS) + 2) + "|")
+    for model in flags.models:
+        cells = [measure(flags.python, flags.folder, model, GPUS[model], command) for command in COMMANDS]
+        texts = [f"{cell['estimate'] / 1e9:.1f} ({cell['peak'] / 1e9:.1f})" for cell in cells]
+        print(f"| {model.upper()} | {GPUS[model]} | {' | '.join(texts)} |", flush=True)
 
 
 if __name__ == "__main__":

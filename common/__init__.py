@@ -3,6 +3,7 @@
 import codecs
 import io
 import locale
+import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -42,6 +43,8 @@ def launch(main: Callable[[], None]) -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # an ASCII locale cannot show every row or path
             stream.reconfigure(errors="backslashreplace")
+    if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
+        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"  # or gaps take up to a third of a GPU
     if {"-h", "--help"}.intersection(sys.argv[1:]):
         main()  # its parse_flags prints the help and exits
     import_module("._with_torch", __name__).run_on_this_rank(main)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:  # importing torch here would make --help wait for it
 
 @dataclass
 class Flags(common.DistillationFlags, common.StageFlags):
-    teacher_model: str = common.flag("self", "the model to imitate; self is the one that the chain started from")
+    teacher_model: str = common.flag("self", "the model to imitate; self is the unquantized model")
     packing: bool = common.flag(False, "fill each row with several documents; each is then a prompt to answer")
     max_new_tokens: int = common.flag(128, "the longest answer that the student writes", at_least=1)
 

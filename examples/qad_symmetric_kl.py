@@ -18,7 +18,7 @@ if TYPE_CHECKING:  # importing torch here would make --help wait for it
 
 @dataclass
 class Flags(common.DistillationFlags, common.StageFlags):
-    teacher_model: str = common.flag("self", "the model to imitate; self is the one that the chain started from")
+    teacher_model: str = common.flag("self", "the model to imitate; self is the unquantized model")
 
 
 def divergence(student_logits: Tensor, teacher_logits: Tensor) -> Tensor:

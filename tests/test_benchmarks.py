@@ -66,4 +66,4 @@ def test_the_check_of_a_new_machine_passes_with_only_the_training_packages(tmp_p
     result = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"PYTHONPATH": str(tmp_path)})
     assert result.returncode == 0, result.stdout + result.stderr + (tmp_path / "log.txt").read_text()[-5000:]
     assert "export as gguf: gguf is not installed" in result.stdout
-    assert sum(line.startswith("ok") for line in result.stdout.splitlines()) == 18
+    assert sum(line.startswith("ok") for line in result.stdout.splitlines()) == 19

@@ -10,6 +10,8 @@ import tiny
 from running import Job, log, metrics, run
 from stages import arguments, copy_of, differing, export, stage, tensors
 
+from common.system.sizes import parse_size
+
 CHEAP = ("--quant_cfg", "INT4_W_INT8_A", "--calib_algorithm", "max", "--do_eval", "false")
 LOOP, UPDATE = "        for batch in step.batches:\n", "        optimizer.zero_grad()\n"
 
@@ -29,8 +31,14 @@ def counts(result):
     return [int(number) for number in re.findall(r"count (\d+)\.", result.stdout)]
 
 
-def test_the_scripts_run_on_a_second_device_and_a_step_waits_for_it_once(llama, experts, text, tmp_path):
-    setup = f"import second_device; waits = second_device.attach({str(second_device.build(tmp_path))!r})"
+@pytest.fixture(scope="module")
+def attach(tmp_path_factory):
+    """A line of Python that gives a script the second device."""
+    library = second_device.build(tmp_path_factory.mktemp("device"))
+    return f"import second_device; waits = second_device.attach({str(library)!r})"
+
+
+def test_the_scripts_run_on_a_second_device_and_a_step_waits_for_it_once(attach, llama, experts, text, tmp_path):
     gemma = tiny.make_model(tmp_path / "gemma", "gemma2")
     kv = ("--quant_cfg", "NVFP4_W_NVFP4_A_FP8_KV", "--calib_algorithm", "gptq", "--gradient_checkpointing")
     gently = ("--learning_rate", 1e-5, "--per_device_train_batch_size", 4)  # so that both devices' runs stay close
@@ -51,7 +59,9 @@ def test_the_scripts_run_on_a_second_device_and_a_step_waits_for_it_once(llama, 
     }
     for name, (script, model, *flags) in cases.items():
         flags += ["--max_steps", 4, "--save_steps", 3, "--eval_steps", 3, "--calib_size", 4]
-        result = run(counting(script, tmp_path, setup, "waits.value"), *arguments(model, text, tmp_path / name, *flags))
+        result = run(
+            counting(script, tmp_path, attach, "waits.value"), *arguments(model, text, tmp_path / name, *flags)
+        )
         _, second, third, _ = counts(result)
         assert "on 1 x second" in result.stdout and third - second == 1, name
         export(tmp_path / name, tmp_path / f"{name}-export", "--format", "compressed-tensors")  # it checks the codes
@@ -169,11 +179,46 @@ def test_the_dry_run_counts_calibrations_activations_and_a_mask(tmp_path):
     model = tiny.make_model(tmp_path / "model", hidden_size=1024, max_position_embeddings=8192)
     data = tiny.write_jsonl(tmp_path / "rows.jsonl", [{"input_ids": [5] * 8192}] * 8)
 
-    def gigabytes(*flags):
+    def sizes(*flags):
         flags += ("--quant_cfg", "INT4_W", "--model_max_length", 8192, "--do_eval", "false", "--dry_run")
-        said = stage("qat", model, data, tmp_path / "out", *flags, "--own_text_share", 0).stdout
-        return [float(re.search(rf"([.\d]+) GB {what}", said)[1]) for what in ("of activations", "to work in")]
+        said = stage("qat", model, data, tmp_path / "out", *flags, "--own_text_share", 0, "--num_gpus", 1).stdout
+        return [parse_size(re.search(rf"([.\d]+ .B) {what}", said)[1]) for what in ("in host memory", "to train")]
 
-    on_host, by_boundaries = gigabytes()
-    assert on_host == pytest.approx(4 * 8 * 8192 * 1024 * 2 / 1e9, abs=0.01)
-    assert gigabytes("--attn_implementation", "sdpa")[1] > by_boundaries + 4 * 8192**2 * 2 / 1e9
+    on_host, by_boundaries = sizes()
+    assert on_host == pytest.approx(4 * 8 * 8192 * 1024 * 2, rel=0.01)
+    assert sizes("--attn_implementation", "sdpa")[1] > by_boundaries + 4 * 8192**2 * 2
+
+
+def test_a_streamed_model_takes_no_more_memory_for_more_blocks(attach, text, tmp_path):
+    """That holds for evaluating, for saving, and for the backward pass of --target_size."""
+    mine = copy_of("calibrate.py", tmp_path, ("\nimport common\n", f"\nimport common\n{attach}\n"))
+    peaks = []
+    for blocks in (12, 36):
+        model = tiny.make_model(
+            tmp_path / f"{blocks}", num_hidden_layers=blocks, hidden_size=128, intermediate_size=512
+        )
+        flags = ("--quant_cfg", "INT4_W", "--target_size", f"{blocks * 160 + 100}KB", "--calib_algorithm", "max")
+        flags += ("--model_max_length", 16, "--calib_size", 2, "--eval_size", 1, "--device_memory", "10MB")
+        assert "from disk" in run(mine, *arguments(model, text, tmp_path / f"out-{blocks}", *flags)).stdout
+        peaks.append(metrics(tmp_path / f"out-{blocks}")["peak_memory_gb"])
+    assert 0 < peaks[1] < 1.15 * peaks[0] < 0.010
+
+
+def test_a_layer_adds_one_operator_call_after_the_steps_wait(llama, text, tmp_path):
+    """That is the rescaling of its weights, in which a GPU has enough to do. Views launch nothing."""
+    views = ("view", "detach", "unsqueeze", "flatten", "slice", "split", "to_local", "reshape", "alias")
+    setup = f"profile = torch.profiler.profile(); VIEWS = {views}"
+    is_launch = 'e.name[:6] == "aten::" and not e.cpu_parent and not e.name[6:].startswith(VIEWS)'
+    start = "        if step.number == 1:\n            profile.start()\n"
+    stop = f"""        if step.number == 2:
+            profile.stop()
+            common.say('count %d.' % sum({is_launch} for e in profile.events()))
+"""
+    imports = ("\nimport common\n", f"\nimport common\nimport torch\n{setup}\n")
+    mine = copy_of("qat.py", tmp_path, imports, (LOOP, stop + LOOP), (UPDATE, UPDATE + start))
+    deeper = tiny.make_model(tmp_path / "deeper", num_hidden_layers=6)
+    flags = (*CHEAP, "--max_steps", 2, "--overwrite_output_dir")
+    shallow, deep = (
+        counts(run(mine, *arguments(model, text, tmp_path / "out", *flags)))[0] for model in (llama, deeper)
+    )
+    assert deep - shallow == 4 * 7

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -97,6 +98,20 @@ def test_the_readmes_commands_run(llama, task, tmp_path):
         eager = ("--torch_compile", "false") * (command[script] != "export.py")
         run(*command[script:], *eager, ranks=2 if command[0] == "torchrun" else 1, cwd=tmp_path)
     assert (tmp_path / "out/export/config.json").exists() and metrics(tmp_path / "out/qad")["steps"]
+
+
+def test_the_flag_reference_is_current():
+    assert runpy.run_path(str(ROOT / "docs/write_flags.py"))["page"]() == (ROOT / "docs/flags.md").read_text()
+
+
+def test_every_link_in_the_docs_leads_to_a_file_and_a_heading():
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for file, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists(), f"{page.name}: {file}"
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if heading else []
+            anchors = [re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in titles]
+            assert not heading or heading in anchors, f"{page.name}: {file}#{heading}"
 
 
 def test_layer_errors_show_the_coarse_layers_and_pass_down_the_chain(llama, text, tmp_path):

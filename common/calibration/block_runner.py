@@ -21,6 +21,7 @@ from ..model.architecture import find_blocks, find_head, first_tensor, unique_te
 from ..quant.plan import Reader
 from ..system.device import device
 from ..system.ranks import stop_alone_if_requested
+from ..system.shards import move_buffers
 
 
 class _StopForward(Exception):
@@ -151,8 +152,7 @@ def materialize(tensors: dict[str, Tensor], read: Reader) -> None:
 
 def load_outside_blocks(runner: BlockRunner, read: Reader) -> dict[str, Tensor]:
     """Load and return the tensors that are in no block, such as the embedding. They stay in memory throughout."""
-    for buffer in runner.model.buffers():
-        torch.utils.swap_tensors(buffer, buffer.to(device(), copy=True))
+    move_buffers(runner.model)
     tensors, _ = unique_tensors(runner.model)
     outside = {name: tensor for name, tensor in tensors.items() if not name.startswith(f"{runner.stack}.")}
     materialize(outside, read)

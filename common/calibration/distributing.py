@@ -6,14 +6,16 @@ every layer's rows, or of its experts, and then broadcasts what it found.
 
 import copy
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from ..model.projection import Projection
 from ..system.ranks import rank, together, world_size
+from .block_runner import BlockRunner
 from .layers import LayerProblem, compress_layers
-from .observers import ActivationStatistics, LayerGroup
+from .observers import ActivationStatistics, LayerGroup, experts_at_once, of_some_experts
 from .options import Calibration
 from .output_hessian import OutputHessians, rows_in_rounds
 
@@ -22,7 +24,7 @@ def compress_across_ranks(
     groups: list[LayerGroup],
     statistics: list[ActivationStatistics],
     calibration: Calibration,
-    block_index: int,
+    runner: BlockRunner,
     output_hessians: OutputHessians,
 ) -> None:
     """Prune and quantize these groups of layers. Afterwards every rank has the whole result."""
@@ -34,10 +36,12 @@ def compress_across_ranks(
             for rows in rows_in_rounds(group, output_hessians):
                 together(partial(compress_layers, problem.with_layers(_my_layers(rows, all_ranks))))
                 _broadcast(rows, all_ranks)
+        elif observed.lacks_hessian:
+            _compress_experts_in_turn(group, observed, calibration, runner)
         elif is_divisible(group, calibration):
             assignments.append((group, observed, all_ranks))
         else:  # the ranks take turns with these
-            assignments.append((group, observed, [(block_index + index) % world_size()]))
+            assignments.append((group, observed, [(runner.index + index) % world_size()]))
 
     def compress_mine() -> None:
         for group, observed, ranks in assignments:
@@ -47,6 +51,33 @@ def compress_across_ranks(
     together(compress_mine)
     for group, _, ranks in assignments:
         _broadcast(group, ranks)
+
+
+def _compress_experts_in_turn(
+    group: LayerGroup, statistics: ActivationStatistics, calibration: Calibration, runner: BlockRunner
+) -> None:
+    """Observe and compress a few experts at a time, so that no rank ever holds the Hessians of all."""
+    all_ranks = list(range(world_size()))
+    first = next(iter(group.values()))
+    count, size = first.shape[0], experts_at_once(first.shape)
+    for start in range(0, count, size):
+        experts = slice(start, min(start + size, count))
+        views = {name: _view_of_experts(layer, experts) for name, layer in group.items()}
+        problem = _my_problem(views, of_some_experts(runner, first, experts), calibration, all_ranks)
+        problem.input_absmax = statistics.absmax.max()  # one static scale serves all experts
+        together(partial(compress_layers, problem))
+        _broadcast(views, all_ranks)
+        del problem
+    for layer in group.values():
+        layer.fake_quant_enabled = True  # the next group's passes go through this one
+
+
+def _view_of_experts(layer: Projection, experts: slice) -> Projection:
+    view: Any = copy.copy(layer)
+    view.shape = (experts.stop - experts.start, *layer.shape[1:])
+    by_expert = {key: each[experts] for key, each in layer.named_parameters() if each.ndim == 3}
+    view._parameters = layer._parameters | by_expert
+    return view
 
 
 def is_divisible(group: LayerGroup, calibration: Calibration) -> bool:
@@ -93,7 +124,10 @@ def _my_layers(group: LayerGroup, ranks: list[int]) -> dict[str, Projection]:
 def _my_share(tensors: dict, ranks: list[int]) -> dict:
     """Return this rank's part of the first dimension of each tensor."""
     part = ranks.index(rank())
-    return {key: None if tensor is None else tensor.tensor_split(len(ranks))[part] for key, tensor in tensors.items()}
+    shares = {
+        key: each.tensor_split(len(ranks))[part] for key, each in tensors.items() if isinstance(each, torch.Tensor)
+    }
+    return tensors | shares
 
 
 def _broadcast(group: LayerGroup, ranks: list[int]) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ..model.architecture import first_tensor
 from ..model.prepare import prepare_model
 from ..model.probes import refusing_if_it_fails
+from ..model.streaming import reading_like_blocks
 from ..quant.plan import Plan, Reader
 from ..system.device import device
 from ..system.errors import UserError
@@ -28,15 +29,12 @@ def check_block_by_block_forward(model: Any, plan: Plan, read: Reader) -> None:
     ids_with_other_end = torch.cat([ids[:, :8], ids[:, 8:] + 16], 1)
     runner = BlockRunner(model, [ids, ids_with_other_end])
     load_outside_blocks(runner, read)
-    first_of_its_kind: dict[tuple, str] = {}
+    read_like = reading_like_blocks(model, read)
     called: list[int] = []
 
     def load(index: int, block: nn.Module, *_: Any) -> None:
-        """Load a block. Only the structure matters, so it takes the first like block's weights, and little is read."""
         called.append(index)
-        for key, tensor in block.state_dict(keep_vars=True).items():
-            name = first_of_its_kind.setdefault((key, tensor.shape), f"{runner.stack}.{index}.{key}")
-            materialize({name: tensor}, read)
+        materialize(block.state_dict(prefix=f"{runner.stack}.{index}.", keep_vars=True), read_like)
 
     def logits() -> Tensor:
         return model(input_ids=ids.to(device()), use_cache=False).logits.float()

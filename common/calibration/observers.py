@@ -18,6 +18,15 @@ from .block_runner import BlockRunner
 LayerGroup = dict[str, Projection]  # layers that share an input, and so its statistics, by name
 
 
+_BYTES_OF_EXPERTS_HESSIANS = 4 << 30
+
+
+def experts_at_once(shape: Shape) -> int:
+    """Return how many of a layer's experts are observed and solved together. All their Hessians may not fit."""
+    experts, _, columns = shape
+    return min(max(_BYTES_OF_EXPERTS_HESSIANS // (8 * columns**2), 1), experts)
+
+
 class ActivationStatistics:
     """Accumulates statistics of a layer's input X [tokens, K]. For experts, each has a leading dimension of experts.
 
@@ -34,32 +43,37 @@ class ActivationStatistics:
         self.absmax = zeros(columns)
         self.sum_of_magnitudes = zeros(columns)
         self.sum_of_squares = zeros(columns)
-        self.hessian = zeros(columns, columns) if with_hessian else None  # X.T @ X
+        # X.T @ X. If the experts are too many for that, `of_some_experts` measures a few at a time.
+        self.lacks_hessian = with_hessian and bool(experts) and experts_at_once(weight_shape) < experts[0]
+        self.hessian = zeros(columns, columns) if with_hessian and not self.lacks_hessian else None
 
     def add(self, x: Tensor, expert_ends: Tensor | None = None) -> None:
         """Add the input of one call of the layer."""
-        tokens = x.reshape(-1, x.shape[-1]).float()
         if expert_ends is None:
-            self._add(..., tokens, x.dtype)
-            return
-        for expert, its_tokens in enumerate(tokens.tensor_split(expert_ends[:-1].tolist())):
-            self._add(expert, its_tokens, x.dtype)
+            self._add(..., x.reshape(-1, x.shape[-1]))
+        else:
+            self.add_by_expert(_split_by_expert(x, expert_ends))
 
-    def _add(self, expert: Any, tokens: Tensor, dtype: torch.dtype) -> None:
-        if not len(tokens):
+    def add_by_expert(self, inputs: Sequence[Tensor]) -> None:
+        for expert, x in enumerate(inputs):
+            self._add(expert, x)
+
+    def _add(self, expert: Any, x: Tensor) -> None:
+        if not len(x):
             return
+        tokens = x.float()
         magnitudes = tokens.abs()
         self.count[expert] += len(tokens)
         self.absmax[expert] = torch.maximum(self.absmax[expert], magnitudes.amax(0))
         self.sum_of_magnitudes[expert] += magnitudes.sum(0)
         self.sum_of_squares[expert] += tokens.square().sum(0)
         if self.hessian is not None:
-            self.hessian[expert] += _gram(tokens, dtype)
+            self.hessian[expert] += _gram(tokens, x.dtype)
 
     def combine_ranks(self) -> None:
         """Add up what all ranks have observed, and round the totals to float32."""
         for name, total in vars(self).items():
-            if total is not None:
+            if isinstance(total, Tensor):
                 dist.all_reduce(total, dist.ReduceOp.MAX if name == "absmax" else dist.ReduceOp.SUM)
                 setattr(self, name, total.float())
 
@@ -81,6 +95,24 @@ def _gram(tokens: Tensor, dtype: torch.dtype) -> Tensor:
         return tokens.T @ tokens
     finally:
         torch.set_float32_matmul_precision(precision)
+
+
+def of_some_experts(runner: BlockRunner, layer: Projection, experts: slice) -> ActivationStatistics:
+    """Pass the text up to a layer once more, and return the statistics of these experts alone, with their Hessians."""
+    observed = ActivationStatistics((experts.stop - experts.start, *layer.shape[1:]), with_hessian=True)
+
+    def observe_input(_layer: nn.Module, args: tuple) -> None:
+        x, expert_ends = args
+        observed.add_by_expert(_split_by_expert(x, expert_ends)[experts])
+
+    with layer.register_forward_pre_hook(observe_input):
+        together(partial(runner.forward_all, [layer.register_forward_pre_hook]))
+    observed.combine_ranks()
+    return observed
+
+
+def _split_by_expert(x: Tensor, expert_ends: Tensor) -> Sequence[Tensor]:
+    return x.tensor_split(expert_ends[:-1].tolist())
 
 
 def group_by_input(runner: BlockRunner, layers: dict[str, Projection]) -> list[LayerGroup]:

@@ -11,6 +11,7 @@ For each block:
 Every rank holds the whole block. The ranks share the text in steps 3 and 5, and each layer's rows in step 4.
 """
 
+import gc
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -89,6 +90,7 @@ def calibrate_blocks(
             # Step 5
             _enable_fake_quant(block_layers, calibration.is_sequential)
             together(runner.advance)
+            gc.collect()  # reference cycles would keep this block's Hessians beside the next one's
             progress.update()
 
     groups = [{name: layer} for name, layer in layers.items() if f"{name}.weight" in outside]  # embedding and head
@@ -141,7 +143,7 @@ def _compress_block(
         layers = {name: layer for name, layer in _merged(phase).items() if plan.changes(name)}
         samples = together(partial(_sample_calls, runner, layers))
 
-        compress_across_ranks(phase, statistics, calibration, runner.index, output_hessians)
+        compress_across_ranks(phase, statistics, calibration, runner, output_hessians)
         _enable_fake_quant(layers, True)
 
         for name, (inputs, original_output) in samples.items():

@@ -71,7 +71,6 @@ def smoothquant_factors(strength: float, layers: list[Projection], statistics: A
 
 def awq_factors(layers: list[Projection], statistics: ActivationStatistics) -> Tensor:
     """Return the factors of AWQ (Lin et al., 2023): the power of mean|x| that leaves the least output error."""
-    assert statistics.hessian is not None
     best = torch.ones_like(statistics.sum_of_magnitudes)
     least_error = torch.full_like(statistics.count, torch.inf)
     for power in torch.arange(0, 1, 0.1).tolist():
@@ -83,7 +82,11 @@ def awq_factors(layers: list[Projection], statistics: ActivationStatistics) -> T
                 scales = find_scales(scaled, layer.spec, None)
                 quantized = fake_quantize_weight(scaled, layer.spec, scales.scale, scales.zero_point)
                 change = quantized / factors[..., None, :] - layer.weight
-                error += (change @ statistics.hessian * change).sum((-2, -1))[..., None]
+                if statistics.hessian is None:  # of very many experts, only the Hessians' diagonals are known
+                    weighted = change * statistics.sum_of_squares[..., None, :]
+                else:
+                    weighted = change @ statistics.hessian
+                error += (weighted * change).sum((-2, -1))[..., None]
         best = torch.where(error < least_error, factors, best)
         least_error = torch.minimum(error, least_error)
     return best
@@ -133,7 +136,7 @@ def _centred(factors: Tensor) -> Tensor:
 
 
 def fold(block: nn.Module, producer: Producer, layers: list[Projection], factors: Tensor) -> None:
-    """Divide the producer's output by `factors`, and multiplie the layers' columns by them."""
+    """Divide the producer's output by `factors`, and multiply the layers' columns by them."""
     source: Any = block.get_submodule(producer.name)
     width = factors.shape[-1]
     weight = source.weight

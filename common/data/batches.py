@@ -5,7 +5,7 @@ only decide who computes which of them.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain, count, zip_longest
 from typing import Any
 
@@ -111,9 +111,12 @@ class TrainingSequences:
             position = next_position
 
 
-def evaluation_batches(documents: Documents, sequence_length: int | None, batch_size: int) -> list[Batch]:
+def evaluation_batches(
+    documents: Documents | Sequence[Document], sequence_length: int | None, batch_size: int
+) -> list[Batch]:
     """Return the batches that this rank evaluates. Each document is in one rank's batches."""
-    sequences = pack_documents(documents.lengths, np.arange(len(documents)), sequence_length)
+    lengths = np.array([len(documents[index].ids) for index in range(len(documents))])
+    sequences = pack_documents(lengths, np.arange(len(documents)), sequence_length)
     mine = batches_for_rank(sequences, batch_size)
     return [make_batch([[documents[index] for index in sequence] for sequence in batch]) for batch in mine]
 
@@ -124,11 +127,10 @@ def documents_to_show(documents: Documents, wanted: int) -> list[Document]:
     return [documents[index] for index in in_turn if index is not None][:wanted]
 
 
-def one_document_batches(samples: list[np.ndarray]) -> list[Batch]:
-    """Return this rank's share of the samples as one step's batches. One repeats, so all ranks have as many."""
+def one_step_of(samples: list[np.ndarray], batch_tokens: int) -> list[Batch]:
+    """Return this rank's share of the samples as one step's batches, each of at most this many tokens."""
     sequences = [[Document(ids, ids)] for ids in samples]
-    sequences += sequences[:1] * (-len(sequences) % world_size())
-    return batches_of_a_step([[sequence] for sequence in sequences[rank() :: world_size()]], 0)
+    return batches_of_a_step(batches_for_rank(sequences, batch_tokens // max(map(len, samples))), 0)
 
 
 def calibration_samples(documents: Documents, size: int, seed: int) -> list[np.ndarray]:

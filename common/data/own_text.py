@@ -4,18 +4,18 @@ import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
+from ..model.architecture import first_tensor
 from ..model.language_model import LanguageModel
 from ..model.sampling import Sampling, sample_tokens
-from ..system.ranks import gather, progress_bar, stop_if_requested
-from .batches import batches_for_rank
 from .own_prompts import Prompts
 
 USUAL_SIZE = {"cpu": (128, 128), "accelerator": (4096, 512)}  # documents, and tokens in each
-_DOCUMENTS_AT_ONCE = 64
 _SPLITS = ("train", "eval", "calibration")
 
 
@@ -56,26 +56,50 @@ class OwnText:
         return math.ceil(tokens * share / (1 - share) / self.length)
 
 
-def write_own_text(model: LanguageModel, prompts: Prompts, counts: dict[str, int], seed: int) -> dict[str, str]:
-    """Sample this many documents for each split, as JSON Lines. The result does not depend on the number of ranks."""
-    jobs = [(split, start) for split in counts for start in range(0, counts[split], _DOCUMENTS_AT_ONCE)]
-    sampling = Sampling(prompts.length, prompts.length, vocabulary=len(prompts.tokenizer))
-    texts: dict[Any, str] = {}
-    rounds = batches_for_rank(jobs, 1)
-    with progress_bar("writing text", len(rounds) * prompts.length) as progress:
-        for number, mine in enumerate(rounds, 1):
-            # A rank that has no job left still takes part, with no prompts, since the others need its shards.
-            split, start = (mine or jobs)[0]
-            size = min(_DOCUMENTS_AT_ONCE, counts[split] - start) if mine else 0
-            random = np.random.RandomState([seed % 2**32, _SPLITS.index(split), start])
-            tokens = random.choice(prompts.ordinary, size).tolist()
-            beginnings = [prompts(index / counts[split], token) for index, token in enumerate(tokens, start)]
-            for answers in sample_tokens(model, beginnings, sampling, random.rand):  # noqa: B007
-                stop_if_requested()
-                progress.update()
-            progress.update(number * prompts.length - progress.n)  # the prompts' tokens
-            if mine:
-                rows = map(prompts.row, beginnings, answers)
-                texts[split, start] = "".join(json.dumps(row) + "\n" for row in rows)
-    texts = {job: text for part in gather(texts) for job, text in part.items()}
-    return {split: "".join(texts[job] for job in jobs if job[0] == split) for split in counts}
+class Part(NamedTuple):
+    """Some documents of a split, which are sampled together. Their text does not depend on which rank does that."""
+
+    split: str
+    start: int
+    end: int
+    total: int  # the documents in the whole split
+
+
+def parts_of(split: str, count: int, size: int) -> list[Part]:
+    return [Part(split, start, min(start + size, count), count) for start in range(0, count, size)]
+
+
+def write_part(
+    model: LanguageModel, prompts: Prompts, part: Part | None, seed: int, is_gathered: bool, progress: Any
+) -> tuple[str, list[tuple[list[int], Tensor]]]:
+    """Sample a part. Return it as JSON Lines, and each document's ids with the model's last hidden states on them.
+
+    Every rank must call this. One that has no part left still lends the others its shards.
+    """
+    split, start, end, total = part or Part(_SPLITS[0], 0, 0, 1)
+    random = np.random.RandomState([seed % 2**32, _SPLITS.index(split), start])
+    tokens = random.choice(prompts.ordinary, end - start).tolist()
+    beginnings = [prompts(index / total, token) for index, token in enumerate(tokens, start)]
+
+    # One token more is drawn than is kept, so that the model has also read the last one.
+    length = prompts.length + 1
+    sampling = Sampling(length, length, vocabulary=len(prompts.tokenizer), stays_gathered=is_gathered)
+    answers: list[list[int]] = []
+    latest: list[Tensor] = []
+    states: list[Tensor] = []  # [documents, tokens, width]: of the padded prompts, and then of each new token
+    decoder, _ = model.decoder_and_head
+    with decoder.register_forward_hook(lambda _, __, output: latest.append(first_tensor(output))):
+        for answers in sample_tokens(model, beginnings, sampling, random.rand):  # noqa: B007
+            if part:
+                states.append(latest[-1][:, -1:].clone() if states else latest[-1])
+            latest.clear()
+            progress.update()
+
+    rows = [prompts.row(beginning, answer[:-1]) for beginning, answer in zip(beginnings, answers, strict=True)]
+    text = "".join(json.dumps(row) + "\n" for row in rows)
+    width = max(map(len, beginnings), default=0)
+    if not (part and model.chunks_logits and states[0].shape[:2] == (len(rows), width)):
+        return text, []  # this decoder gives something else than one state for each token
+    joined = torch.cat(states, 1).to(model.model.config.dtype)
+    without_padding = [each[width - len(ids) :][: prompts.length] for each, ids in zip(joined, beginnings, strict=True)]
+    return text, [(row["input_ids"], hidden) for row, hidden in zip(rows, without_padding, strict=True)]

@@ -7,6 +7,7 @@ commands(model, folder)  how to serve the result, as lines of shell
 A warning that begins with an engine's name and "cannot" says that this engine would refuse or misread the result.
 """
 
+from functools import cache
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -57,21 +58,30 @@ def usual_format(model: Any) -> str:
     misread = [text for text in check(model, "compressed-tensors") if text.startswith("transformers cannot")]
     if not misread:
         return "compressed-tensors"
-    best = {
-        engine: next((name for name in names if _reads(engine, name, model)), None) for engine, names in ENGINES.items()
-    }
-    if best["vLLM"] == best["transformers"] == "mxfp4":
+    best = best_formats(model)
+    if best.get("vLLM") == best.get("transformers") == "mxfp4":
         return "mxfp4"
-    choices = ", ".join(f"--format {name} for {engine}" for engine, name in best.items() if name)
+    choices = ", ".join(f"--format {name} for {engine}" for engine, name in best.items())
     reason = misread[0].partition(". ")[0]
     raise UserError(f"No packed format of this model suits both vLLM and transformers: {reason}. Give {choices}.")
 
 
-def _reads(engine: str, format_name: str, model: Any) -> bool:
-    try:
-        return not any(text.startswith(f"{engine} cannot") for text in format_module(format_name).check(model))
-    except UserError:
-        return False
+def best_formats(model: Any) -> dict[str, str]:
+    """Return the format that each engine reads best, for the engines that read any."""
+
+    @cache
+    def warnings_of(format_name: str) -> list[str] | None:
+        try:
+            return format_module(format_name).check(model)
+        except UserError:
+            return None
+
+    def reads(engine: str, format_name: str) -> bool:
+        warnings = warnings_of(format_name)
+        return warnings is not None and not any(text.startswith(f"{engine} cannot") for text in warnings)
+
+    found = {engine: next((name for name in names if reads(engine, name)), None) for engine, names in ENGINES.items()}
+    return {engine: name for engine, name in found.items() if name}
 
 
 def __getattr__(name: str) -> Any:

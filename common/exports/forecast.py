@@ -9,25 +9,27 @@ from ..storage.model_folder import ModelFolder
 from ..system.errors import UserError
 from ..system.ranks import say, warn
 from ..system.sizes import as_size
-from . import FORMATS, format_module, refusals, usual_format
+from . import FORMATS, best_formats, format_module, refusals, usual_format
 from .checked_writing import folder_bytes
 from .coded_model import CodedModel
 
 
 def report_exports(model: ModelFolder, plan: Plan, dry_run: bool) -> None:
-    """Say which formats can hold the result, and how large it will be. Warn of what engines would not run."""
+    """Say which engines can serve the result, and how large it will be. Warn only if none can."""
     if not plan.is_quantized:
         return
     stage = _stage_to_come(model, plan, dry_run)
-    if not model.plan.is_quantized:  # or else an earlier run has warned
-        for warning in warnings_for(stage.in_matrices.layers, model.config.model_type):
-            warn(warning)
     refused = refusals(stage)
     able = [name for name in FORMATS if name not in refused]
     say(f"export.py can write the result as --format {', '.join(able)}.")
-    if dry_run or able == ["bf16"]:
-        for reason in refused.values():
-            say(f"  {reason}")
+    best = best_formats(stage)
+    serving = [f"{engine} ({name})" for engine, name in best.items() if name != "bf16" and engine != "transformers"]
+    of_vllm = warnings_for(stage.in_matrices.layers, model.config.model_type)
+    reasons = "".join(f"\n  {reason}" for reason in [*of_vllm, *refused.values()])
+    if serving:
+        say(f"These engines can serve it at its small size: {', '.join(serving)}.{reasons if dry_run else ''}")
+    else:
+        warn(f"no engine can serve the result at its small size.{reasons}")
     if (packed := "gguf" if plan.has_gguf_types else "compressed-tensors") in able:
         say(f"As {packed} its weights will take {as_size(expected_bytes(model, plan, dry_run))}.")
         try:

@@ -74,8 +74,7 @@ def _parse(flags_class: type, arguments: list[str], origin: str) -> dict[str, An
     own, hints = documented_fields(flags_class), typing.get_type_hints(StageFlags) | typing.get_type_hints(flags_class)
     groups: dict[str, Any] = {}
     for name, field in (own | {n: f for n, f in documented_fields(StageFlags).items() if n not in own}).items():
-        owners = [base for base in reversed(flags_class.__mro__) if name in vars(base).get("__annotations__", ())]
-        title = str(owners[0].__doc__) if owners and owners[0].__module__ == ModelFlags.__module__ else "This script"
+        title = section_of(flags_class, name)
         if title not in groups:
             groups[title] = parser.add_argument_group(title)
         _add_flag(groups[title], field, hints[name], shown=name in own)
@@ -88,6 +87,21 @@ def _parse(flags_class: type, arguments: list[str], origin: str) -> dict[str, An
     return vars(values)
 
 
+def section_of(flags_class: type, name: str) -> str:
+    """Return the title under which --help lists a flag."""
+    owners = [base for base in reversed(flags_class.__mro__) if name in vars(base).get("__annotations__", ())]
+    return str(owners[0].__doc__) if owners and owners[0].__module__ == ModelFlags.__module__ else "This script"
+
+
+def help_of(field: dataclasses.Field) -> str:
+    """Return a flag's help, with its defaults."""
+    if field.default in (None, "", dataclasses.MISSING):
+        return field.metadata["help"]
+    others = [f"{value} with --{flag.replace('=', ' ')}" for flag, value in (field.metadata["when"] or {}).items()]
+    usual = str(field.default).lower() if isinstance(field.default, bool) else str(field.default)
+    return f"{field.metadata['help']} (default: {'; '.join([usual, *others])})"
+
+
 def _add_flag(group: Any, field: dataclasses.Field, hint: Any, shown: bool) -> None:
     options: dict[str, Any] = {"choices": field.metadata["choices"]}
     if typing.get_origin(hint) is list:
@@ -97,12 +111,7 @@ def _add_flag(group: Any, field: dataclasses.Field, hint: Any, shown: bool) -> N
         options |= {"nargs": "?", "const": True}
     if not options["choices"]:
         options["metavar"] = {bool: "true|false", int: "N", float: "X"}.get(kind, "TEXT")
-    text = field.metadata["help"]
-    if field.default not in (None, "", dataclasses.MISSING):
-        others = [f"{value} with --{flag.replace('=', ' ')}" for flag, value in (field.metadata["when"] or {}).items()]
-        usual = str(field.default).lower() if kind is bool else str(field.default)
-        text += f" (default: {'; '.join([usual, *others])})"
-    options["help"] = text.replace("%", "%%") if shown else argparse.SUPPRESS
+    options["help"] = help_of(field).replace("%", "%%") if shown else argparse.SUPPRESS
     group.add_argument(f"--{field.name}", type=partial(_convert, kind, field.metadata["at_least"]), **options)
 
 

@@ -6,14 +6,13 @@ from ..calibration.algorithms import algorithm_named
 from ..data.batches import shuffled
 from ..data.own_text import USUAL_SIZE, OwnText
 from ..data.selection import Data
-from ..model.architecture import text_size
 from ..quant.plan import Plan
 from ..schemes.rules import Scheme
 from ..storage.model_folder import ModelFolder
-from ..system.device import device, kind_of
 from ..system.errors import UserError
-from ..system.ranks import say, world_size
-from ..training.learning_rates import relative_weight_rate, scale_rate_for
+from ..system.machine import Machine
+from ..system.ranks import say
+from ..training.learning_rates import relative_rates, scale_rate_for
 from .settings import BATCH_FLAGS, Settings
 
 _TOKENS_TO_RECONSTRUCT = 8192
@@ -21,7 +20,7 @@ _OWN_TEXT_SHARE = 0.25
 
 
 def for_model(flags: Settings, model: ModelFolder) -> Settings:
-    """Decide the dtype, the length of a sequence, whether blocks are recomputed, and the amount of own text."""
+    """Decide the dtype, the length of a sequence, and the amount of own text."""
     config = model.config.get_text_config()
     is_bf16 = model.record["dtype"] == "bfloat16"
     if "bf16" in flags.given and flags.bf16 != is_bf16:
@@ -37,17 +36,11 @@ def for_model(flags: Settings, model: ModelFolder) -> Settings:
         say(f"--model_max_length {length} is lowered to {limit}, the most that the model takes.")
         length = limit
 
-    recomputes = flags.gradient_checkpointing
-    can_recompute = model.skeleton.supports_gradient_checkpointing
-    if recomputes is None:
-        recomputes = can_recompute and text_size(model.skeleton) >= 1e9
-    elif recomputes and not can_recompute:
-        raise UserError(f"{model.name} cannot recompute its blocks. Pass --gradient_checkpointing false.")
+    if flags.gradient_checkpointing and not model.skeleton.supports_gradient_checkpointing:
+        raise UserError(f"{model.name} cannot recompute its blocks. Leave --gradient_checkpointing out.")
 
-    own_text_size = flags.own_text_size or USUAL_SIZE[kind_of(device())]
-    return flags.having(
-        bf16=is_bf16, model_max_length=length, gradient_checkpointing=recomputes, own_text_size=own_text_size
-    )
+    own_text_size = flags.own_text_size or USUAL_SIZE[flags.picked(Machine).kind]
+    return flags.having(bf16=is_bf16, model_max_length=length, own_text_size=own_text_size)
 
 
 def for_calibration(
@@ -88,20 +81,24 @@ def calibration_tokens(flags: Settings, data: Data) -> int:
     return min(flags.calib_size, own.to_train) * own.length
 
 
-def for_data(flags: Settings, plan: Plan, data: Data, calibrates_on_text: bool) -> Settings:
-    """Decide the global batch size, the share of own text, and whether the run ends on its best weights."""
-    batch_size = flags.per_device_train_batch_size * flags.gradient_accumulation_steps * world_size()
+def for_data(flags: Settings, plan: Plan, data: Data, calibrates_on_text: bool, can_sample: bool) -> Settings:
+    """Decide the global batch size, the share of own text, and whether the run ends on its best weights.
+
+    `can_sample` says whether the original fits in memory well enough to write text.
+    """
+    ranks = flags.picked(Machine).ranks
+    batch_size = flags.per_device_train_batch_size * flags.gradient_accumulation_steps * ranks
     is_demo = not flags.dataset and flags.picked(OwnText).is_demo_sized
     if is_demo and not flags.chosen & BATCH_FLAGS:
-        batch_size = max(flags.per_device_train_batch_size, world_size())  # or many ranks would leave it a few steps
+        batch_size = max(flags.per_device_train_batch_size, ranks)  # or many ranks would leave it a few steps
     decided: dict[str, Any] = {"global_batch_size": flags.global_batch_size or batch_size}
-    decided["own_text_share"] = _own_text_share(flags, plan, data, calibrates_on_text)
+    decided["own_text_share"] = _own_text_share(flags, plan, data, calibrates_on_text, can_sample)
     if flags.do_train and flags.do_eval and not flags.dataset and "load_best_model_at_end" not in flags.chosen:
         decided["load_best_model_at_end"] = True  # a few steps on a little sampled text can as easily lose as gain
     return flags.having(**decided)
 
 
-def _own_text_share(flags: Settings, plan: Plan, data: Data, calibrates_on_text: bool) -> float:
+def _own_text_share(flags: Settings, plan: Plan, data: Data, calibrates_on_text: bool, can_sample: bool) -> float:
     has_teacher = flags.teacher_model and flags.do_train
     obstacle = None
     if not flags.dataset:
@@ -112,6 +109,8 @@ def _own_text_share(flags: Settings, plan: Plan, data: Data, calibrates_on_text:
         obstacle = "a stream to distil on cannot be mixed"
     elif has_teacher and flags.keep_columns:
         obstacle = "the model's own text has no columns to keep"
+    elif not (can_sample or flags.skip_memory_check):
+        obstacle = "the unquantized model does not fit in memory, so it cannot write text"
     if flags.own_text_share and obstacle:
         raise UserError(f"--own_text_share {flags.own_text_share} cannot be used: {obstacle}. Leave it out.")
     if flags.own_text_share is not None:
@@ -122,13 +121,14 @@ def _own_text_share(flags: Settings, plan: Plan, data: Data, calibrates_on_text:
     return _OWN_TEXT_SHARE if is_narrow and gains_from_it and not obstacle else 0.0
 
 
-def for_rates(flags: Settings, model: ModelFolder, plan: Plan, steps: int, towards: str | None) -> Settings:
-    """Decide the rates that are measured in quantization steps. `towards` is what the script says it trains towards."""
-    if "scale_learning_rate" not in flags.chosen and (rate := scale_rate_for(plan)):
-        flags = flags.having(scale_learning_rate=rate)
+def for_rates(flags: Settings, model: ModelFolder, plan: Plan, tokens: float, towards: str | None) -> Settings:
+    """Decide the rates that follow from the formats. The run trains on this many `tokens`, `towards` its aim."""
+    scale_rate = None if "scale_learning_rate" in flags.chosen else scale_rate_for(plan)
+    flags = flags.having(scale_learning_rate=scale_rate or flags.scale_learning_rate)
     # A solver chose the codes to imitate the original. Where training has the same aim, most of them are already right.
     runs = [vars(flags), *(stage["flags"] for stage in model.record["stages"])]
     is_solved = plan.weights and any(algorithm_named(run.get("calib_algorithm")).solves_codes for run in runs)
-    if towards == "original" and is_solved and steps and not plan.adapter and "learning_rate" not in flags.chosen:
-        flags = flags.having(cells_a_step=relative_weight_rate(steps))
+    if towards == "original" and is_solved and tokens and not plan.adapter and "learning_rate" not in flags.chosen:
+        rates = relative_rates(tokens, model.width)
+        flags = flags.having(relative_rates=(rates if scale_rate else rates._replace(scales=None))._asdict())
     return flags

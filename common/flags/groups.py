@@ -38,16 +38,31 @@ class ModelFlags:
     """Model"""
 
     model_name_or_path: str = flag(
-        "HuggingFaceTB/SmolLM2-135M-Instruct", "hub name, model folder, peft adapter, earlier stage or its checkpoint"
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "the model: a name on the Hugging Face Hub, a model's or a peft adapter's folder, an earlier run's output "
+        "directory, or a checkpoint",
     )
-    output_dir: str = flag("", "where to write (default: out/<script>)")
+    output_dir: str = flag("", "the directory to write the result to (default: out/ and the script's name)")
     overwrite_output_dir: bool = flag(False, "start again, replacing what an earlier run wrote there")
-    original_model: str | None = flag(None, "where the chain's first model is now, if it moved")
-    cache_dir: str | None = flag(None, "for downloads and tokenized data, instead of HF_HOME")
-    trust_remote_code: bool = flag(False, "run the model's own Python code")
-    attn_implementation: str | None = flag(None, "sdpa, eager, flash_attention_2, ...; else transformers chooses")
-    bf16: bool = flag(True, "the chain's dtype is bfloat16; false makes it float32. Later stages inherit it")
-    dry_run: bool = flag(False, "check everything and describe the run, without loading weights")
+    original_model: str | None = flag(
+        None, "where the unquantized model is now, if you moved it since an earlier run read it"
+    )
+    cache_dir: str | None = flag(
+        None, "where to keep downloads, tokenized data and the model's own text (default: HF_HOME)"
+    )
+    trust_remote_code: bool = flag(False, "allow a model to run the Python code that comes with it")
+    attn_implementation: str | None = flag(
+        None,
+        "transformers' attention code to use, such as sdpa, eager or flash_attention_2 (default: a fast one that is "
+        "checked at the start)",
+    )
+    bf16: bool = flag(
+        True,
+        "compute and save in bfloat16; false uses float32. A run on an earlier run's output keeps that one's choice",
+    )
+    dry_run: bool = flag(
+        False, "check the flags, the data and the memory, and describe the run without loading any weights"
+    )
     # Which flags the user set, on the command line, in --config or as keywords.
     given: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
     script_name: str = field(default="", compare=False, repr=False, kw_only=True)
@@ -57,24 +72,36 @@ class ModelFlags:
 class DataFlags:
     """Data"""
 
-    dataset: list[str] = flag([], "hub names, files, folders or globs; without one the model writes its own text")
-    dataset_weights: list[float] = flag([], "each dataset's share of the mix")
+    dataset: list[str] = flag(
+        [],
+        "the training data: files, folders, globs or names on the Hub. Without any, the model writes text for itself",
+    )
+    dataset_weights: list[float] = flag([], "each dataset's share of the rows, such as 3 1")
     own_text_share: float | None = flag(
         None,
-        "share of the model's own text in calibration and distillation (default: 0.25 beside one dataset)",
+        "the share of text that the model writes itself, which is added to your data so that it keeps its other "
+        "skills (default: 0.25 beside one dataset, in calibration and distillation)",
         at_least=0,
     )
-    dataset_config: str | None = flag(None, "a hub dataset's configuration")
+    dataset_config: str | None = flag(None, "the configuration (subset) of a dataset on the Hub")
     dataset_split: str | None = flag(None, "the split to train on")
-    eval_dataset: list[str] = flag([], "as --dataset; without one a small part of that is held out")
+    eval_dataset: list[str] = flag(
+        [], "the data to evaluate on (default: 5% of --dataset is held out, at most 256 rows)"
+    )
     eval_split: str | None = flag(None, "the split to evaluate on")
-    columns: list[str] = flag([], "your own column names, such as prompt=Frage completion=Antwort, or text=body")
-    encoding: str | None = flag(None, "the data files' encoding, where it cannot be told")
-    train_size: int = flag(0, "rows to train on; 0 is all", at_least=0)
-    eval_size: int = flag(0, "rows of each --eval_dataset, or to hold out; 0 is all, or a small part", at_least=0)
+    columns: list[str] = flag(
+        [], "what your columns hold, if they have unusual names, such as prompt=Frage completion=Antwort, or text=body"
+    )
+    encoding: str | None = flag(None, "the data files' encoding, such as cp1251, if it is guessed wrongly")
+    train_size: int = flag(0, "use only this many rows to train on; 0 is all", at_least=0)
+    eval_size: int = flag(
+        0, "use this many rows of each --eval_dataset, or hold out this many; 0 is the default amount", at_least=0
+    )
     model_max_length: int = flag(2048, "the most tokens in a sequence; a longer row is truncated", at_least=2)
-    packing: bool = flag(True, "fill each sequence with several documents, which do not see each other")
-    streaming: bool = flag(False, "read the data as training goes; needs --max_steps")
+    packing: bool = flag(
+        True, "put several short rows into one sequence, which is faster. They do not attend to each other"
+    )
+    streaming: bool = flag(False, "read the data while training, without tokenizing it all first; needs --max_steps")
     keep_columns: list[str] = flag([], "other columns of the training rows, for a loss of your own to read")
 
 
@@ -82,69 +109,105 @@ class DataFlags:
 class QuantizationFlags:
     """Quantization"""
 
-    quant_cfg: str | None = flag(None, "a scheme such as INT4_W_INT8_A, a ModelOpt preset, or a file of rules")
-    group_size: int | None = flag(None, "weights that share a scale; -1 is a whole row (default: the scheme's)")
+    quant_cfg: str | None = flag(
+        None,
+        "how to quantize: a scheme such as INT4_W, INT4_W_INT8_A or Q4_K_M, a ModelOpt preset, or a file of rules. "
+        "See docs/schemes.md",
+    )
+    group_size: int | None = flag(
+        None,
+        "how many weights share a scale. Fewer is more accurate and a little larger; -1 is a whole row of the "
+        "matrix (default: the scheme's, usually 128)",
+    )
     embedding_format: str | None = flag(
-        None, "quantize the embedding and the head, such as INT8; a tied pair stays tied"
+        None, "also quantize the embedding and the output layer, to a format such as INT8"
     )
     target_size: str | None = flag(None, "choose each layer's format for an export of at most this size, such as 4.5GB")
-    ignore: list[str] = flag([], "layers to leave alone: names, globs or re: patterns")
-    calib_size: int = flag(512, "rows to calibrate on", at_least=1)
+    ignore: list[str] = flag(
+        [], "layers to leave unquantized and unpruned, such as down_proj or model.layers.0; also globs and re: patterns"
+    )
+    calib_size: int = flag(512, "how many rows calibration reads", at_least=1)
     calib_algorithm: str | None = flag(
         None,
-        "how to find codes (default: the scheme's own, else reconstruct; gptq on little text)",
+        "how calibration chooses the quantized values. max is the fastest and reconstruct the most accurate "
+        "(default: reconstruct, or gptq on under 8,192 tokens; a preset names its own)",
         choices=ALGORITHMS,
     )
-    smoothing_strength: float | None = flag(None, "apply SmoothQuant first, with this alpha from 0 to 1", at_least=0)
+    smoothing_strength: float | None = flag(
+        None,
+        "apply SmoothQuant first, which helps quantized activations. From 0 to 1: the higher, the more of their "
+        "outliers move into the weights",
+        at_least=0,
+    )
     dampening: float = flag(
         0.01,
-        "share of the mean diagonal that solvers add to a Hessian; reconstruct adds more on few tokens",
+        "GPTQ's regularization, as a share of its Hessian's mean diagonal. More trusts the calibration text less",
         at_least=0,
     )
     keep_zeros: bool | None = flag(
         None, "keep the zeros of a model that was pruned elsewhere (default: in layers that look pruned)"
     )
-    compress: bool = flag(False, "store the weights packed; with --lora this is QLoRA")
+    compress: bool = flag(False, "keep the weights packed in memory and on disk; with --lora this is QLoRA")
 
 
 @dataclass
 class RunFlags:
     """Running"""
 
-    do_eval: bool = flag(True, "measure loss, perplexity and KL from the original")
-    per_device_eval_batch_size: int = flag(4, "sequences that a rank evaluates at once", at_least=1)
-    eval_answers: int = flag(3, "evaluation rows that both models continue in the stage's README", at_least=0)
-    seed: int = flag(42, "for the order of rows, the model's own text, adapters and dropout", at_least=0)
-    torch_compile: bool = flag(True, "compile quantizers and loss; whole blocks too if given, or in a long run")
+    do_eval: bool = flag(True, "evaluate the model beside the unquantized one, before and after training")
+    per_device_eval_batch_size: int = flag(4, "sequences that one GPU evaluates at once", at_least=1)
+    eval_answers: int = flag(
+        3, "how many evaluation rows get a sample answer in the output directory's README", at_least=0
+    )
+    seed: int = flag(
+        42, "the random seed, for the order of rows, the model's own text, adapters and dropout", at_least=0
+    )
+    torch_compile: bool = flag(
+        True,
+        "use torch.compile for the quantizers and the loss. Whole blocks are compiled too in a long run, or if you "
+        "give this flag",
+    )
     full_determinism: bool = flag(False, "make GPU runs repeat bit for bit, at some cost in speed")
-    shard_size: int = flag(0, "ranks per copy of the model; 0 is all of them", at_least=0)
-    cpu_offload: bool = flag(False, "keep weights, gradients and optimizer state in host memory")
-    ddp_timeout: int = flag(1800, "seconds to wait for a rank while calibrating, training and saving", at_least=1)
+    shard_size: int = flag(
+        0,
+        "how many GPUs share one copy of the model; 0 is all. Fewer takes more memory and less network traffic",
+        at_least=0,
+    )
+    cpu_offload: bool = flag(False, "keep the weights, gradients and optimizer state in host memory, which is slower")
+    device_memory: str | None = flag(None, "the memory of one GPU to plan for, such as 80GB (default: what it has)")
+    num_gpus: int = flag(0, "with --dry_run, the number of GPUs to plan for; this machine needs none", at_least=0)
+    skip_memory_check: bool = flag(False, "start a run even if it is not expected to fit in memory")
+    ddp_timeout: int = flag(1800, "seconds to wait for a process that hangs, before the run stops", at_least=1)
 
 
 @dataclass
 class TrainingFlags:
     """Training"""
 
-    do_train: bool = flag(True, "false calibrates, evaluates and saves")
+    do_train: bool = flag(True, "false skips training, so the run only calibrates, evaluates and saves")
     max_steps: int = flag(-1, "optimizer steps; if positive, it overrides --num_train_epochs", at_least=-1)
     num_train_epochs: float = flag(
-        1.0, "passes over the data; on labels, the default is 30 / rows^(1/4), from 1 to 10", at_least=0
+        1.0, "passes over the data. When learning from labels, the default follows the data's size", at_least=0
     )
     # A step of an adapter moves the merged weight about a tenth as far as a step of its own.
     learning_rate: float = flag(
         1e-5,
-        "peak rate. Unless it is given, a run on labels takes one from the model's width, and quantized weights that "
-        "learn from the original take a share of a quantization step",
+        "the peak learning rate. Leave it out: the run then chooses rates from the model's width and from what "
+        "calibration lost, and prints them",
         at_least=0,
         when={"lora": 3e-4, "teacher_model": 3e-5},
     )
     scale_learning_rate: float = flag(
-        5e-4, "peak rate of the scales' logarithms, or 0.0064 / 2^bits for integers; 0 freezes them", at_least=0
+        5e-4,
+        "the peak learning rate of the quantization scales; 0 freezes them. Integer formats choose their own unless "
+        "you give one",
+        at_least=0,
     )
-    lr_scheduler_type: str = flag("linear", "how the rates fall", choices=SCHEDULES)
+    lr_scheduler_type: str = flag("linear", "how the learning rates fall during the run", choices=SCHEDULES)
     warmup_steps: float = flag(
-        0.0, "steps of warm-up; below 1, a share of all steps; on labels, by default 0.05", at_least=0
+        0.0,
+        "steps of warm-up, or a share of all steps if below 1. When learning from labels, the default is 0.05",
+        at_least=0,
     )
     weight_decay: float = flag(0.0, "AdamW's decay, on matrices only", at_least=0)
     adam_beta1: float = flag(0.9, "decay of AdamW's first moment", at_least=0)
@@ -153,18 +216,20 @@ class TrainingFlags:
     max_grad_norm: float = flag(1.0, "clip the gradient to this norm; 0 does not clip", at_least=0)
     router_loss_weight: float | None = flag(
         None,
-        "weight of the experts' balancing loss (default: the model's own; 0 with a teacher)",
+        "in a mixture of experts, the weight of the load-balancing loss (default: the model's own)",
         at_least=0,
         when={"teacher_model": 0.0},
     )
     per_device_train_batch_size: int = flag(
         4,
-        "sequences that a rank trains on at once; on labels, the data sizes the step unless this is given",
+        "sequences that one GPU trains on at once. When learning from labels, the default follows the data's size",
         at_least=1,
     )
-    gradient_accumulation_steps: int = flag(1, "such batches in a step", at_least=1)
-    gradient_checkpointing: bool | None = flag(None, "recompute blocks in backward (default: from 1B parameters)")
-    lora: bool = flag(False, "train a low-rank adapter, and freeze the weights")
+    gradient_accumulation_steps: int = flag(1, "batches that each GPU adds up for one optimizer step", at_least=1)
+    gradient_checkpointing: bool | None = flag(
+        None, "save memory by computing blocks again in the backward pass (default: as many as the memory requires)"
+    )
+    lora: bool = flag(False, "train a LoRA adapter and freeze the weights, which takes much less memory")
     lora_rank: int = flag(8, "the adapter's rank", at_least=1)
     lora_alpha: float = flag(16.0, "the adapter's product is multiplied by alpha / rank", at_least=1e-30)
     lora_target_modules: list[str] = flag([], "layers that get an adapter (default: all projections)")
@@ -181,8 +246,8 @@ class ProgressFlags:
     save_total_limit: int = flag(2, "checkpoints to keep; 0 keeps all", at_least=0)
     load_best_model_at_end: bool | None = flag(
         None,
-        "true ends on the best weights, false on the last (default: true on own text or repeated labels; else the "
-        "better of start and end)",
+        "true ends the run on the weights that evaluated best, and false on the last ones (default: true without "
+        "--dataset or for several epochs of labels; otherwise the better of the first and the last)",
     )
     resume_from_checkpoint: str | None = flag(None, "a checkpoint to go on from (default: the newest in --output_dir)")
     report_to: list[str] = flag([], "also log to these", choices=["none", "tensorboard", "wandb"])
@@ -192,17 +257,21 @@ class ProgressFlags:
 class DistillationFlags:
     """Distillation"""
 
-    teacher_model: str | None = flag(None, "the model to imitate; self is the one that the chain started from")
-    temperature: float = flag(1.0, "divides both models' logits", at_least=1e-3)
-    label_loss_weight: float = flag(0.0, "share of the label loss, from 0 to 1; the KL gets the rest", at_least=0)
-    block_loss_weight: float = flag(0.0, "weight of the relative squared error of each block's output", at_least=0)
+    teacher_model: str | None = flag(None, "the model to imitate; self is the unquantized model")
+    temperature: float = flag(1.0, "divides both models' logits before they are compared", at_least=1e-3)
+    label_loss_weight: float = flag(
+        0.0, "also learn from the data's labels, with this share of the loss, from 0 to 1", at_least=0
+    )
+    block_loss_weight: float = flag(
+        0.0, "also make each block's output match the teacher's, with this weight in the loss", at_least=0
+    )
 
 
 @dataclass
 class PruningFlags:
     """Pruning"""
 
-    sparsity: str | None = flag(None, "N:M keeps N of every M weights (2:4); a fraction is the share pruned (0.5)")
+    sparsity: str | None = flag(None, "how much to prune: 2:4 keeps 2 of every 4 weights, and 0.7 prunes 70% of them")
     prune_algorithm: str | None = flag(None, "how to choose the zeros (default: sparsegpt)", choices=PRUNERS)
 
 
@@ -210,10 +279,12 @@ class PruningFlags:
 class SparseTrainingFlags:
     """Gradual pruning and recipes"""
 
-    prune_steps: int = flag(0, "reach --sparsity over this many steps, by magnitude", at_least=0)
+    prune_steps: int = flag(
+        0, "prune gradually during this many training steps, smallest weights first, and not at once", at_least=0
+    )
     recipe: str | None = flag(None, "an llm-compressor recipe: a file, or the YAML itself")
-    recipe_stage: str | None = flag(None, "run only this stage of it")
-    recipe_args: list[str] = flag([], "values for its variables, as name=value")
+    recipe_stage: str | None = flag(None, "run only this stage of the recipe")
+    recipe_args: list[str] = flag([], "values for the recipe's variables, as name=value")
     # Only a recipe sets these, so the command line does not offer them. Times are in epochs.
     prune_layers: list[str] | None = None  # in place of all projections
     prune_epochs: tuple[float, float] | None = None  # in place of --prune_steps
@@ -241,11 +312,17 @@ def _as_in_a_stage(name: str) -> Any:
 class ComparisonFlags(ModelFlags):
     """Comparing"""
 
-    models: list[str] = flag([], "the models; they may also come first, without a flag")
+    models: list[str] = flag(
+        [], "the models to compare, of which the first is the reference. They may also come first, without this flag"
+    )
     dataset: list[str] = flag([], "hub names, files, folders or globs; without one the first model writes text")
     dataset_split: str | None = flag(None, "the split to evaluate on")
     eval_size: int = flag(0, "the first rows of each --dataset to use; 0 is all", at_least=0)
-    max_new_tokens: int = flag(0, "a longer answer never ends; 0 is twice the longest expected, and 16", at_least=0)
+    max_new_tokens: int = flag(
+        0,
+        "an answer that is longer counts as never ending; 0 is twice the longest expected answer, plus 16",
+        at_least=0,
+    )
     dataset_config: str | None = _as_in_a_stage("dataset_config")
     columns: list[str] = _as_in_a_stage("columns")
     encoding: str | None = _as_in_a_stage("encoding")

@@ -6,7 +6,8 @@ from typing import Any
 
 from ..storage.run_folder import START_AGAIN
 from ..system.errors import UserError
-from ..system.ranks import say, world_size
+from ..system.machine import Machine
+from ..system.ranks import say
 from .settings import BATCH_FLAGS, DECIDED, Settings
 
 # These change how a run is carried out or watched, and not what it computes.
@@ -15,6 +16,7 @@ _MAY_CHANGE = {
     *("logging_steps", "eval_steps", "save_steps", "save_minutes", "save_total_limit", "report_to", "eval_answers"),
     *("torch_compile", "gradient_checkpointing", "full_determinism", "shard_size", "cpu_offload", "encoding"),
     *("per_device_train_batch_size", "gradient_accumulation_steps", "per_device_eval_batch_size", "ddp_timeout"),
+    *("device_memory", "num_gpus", "skip_memory_check"),
     *("trust_remote_code", "attn_implementation"),  # these let code run, so a stored run must never set them
 }
 _MOVABLE = ("model_name_or_path", "teacher_model", "dataset", "eval_dataset")  # these are known by their contents
@@ -63,7 +65,7 @@ def _may_have_moved(name: str, flags: Settings, earlier: dict[str, Any]) -> bool
 
 def check_same_batch(flags: Settings, earlier: dict[str, Any]) -> None:
     """Refuse another global batch size. If only the number of ranks changed, they share out the same sequences."""
-    size = flags.per_device_train_batch_size * flags.gradient_accumulation_steps * world_size()
+    size = flags.per_device_train_batch_size * flags.gradient_accumulation_steps * flags.picked(Machine).ranks
     is_split_anew = flags.do_train and any(getattr(flags, name) != earlier[name] for name in BATCH_FLAGS)
     if is_split_anew and size != flags.global_batch_size:
         now = f"--per_device_train_batch_size x --gradient_accumulation_steps x ranks is {size}"

@@ -1,14 +1,13 @@
 """The default step, epochs, rate and warm-up of a run that learns from labels, from its data and its model."""
 
 import math
-import statistics
 from typing import Any
 
 from ..data.selection import Data
 from ..quant.plan import Plan
 from ..storage.model_folder import ModelFolder
 from ..system.errors import UserError
-from ..system.ranks import world_size
+from ..system.machine import Machine
 from .settings import BATCH_FLAGS, Settings
 
 _EPOCHS_OF_ONE_ROW = 30  # this gives 7 for 300 rows, 3 for 10,000, and 1 from 160,000
@@ -30,14 +29,14 @@ def for_labels(flags: Settings, model: ModelFolder, data: Data) -> tuple[Setting
     is_countable = bool(flags.dataset) and not flags.streaming
 
     if is_countable and not flags.global_batch_size and not flags.chosen & BATCH_FLAGS:
-        rows_per_step = max(math.sqrt(rows) / 4, _FEWEST_SEQUENCES, world_size())
+        rows_per_step = max(math.sqrt(rows) / 4, _FEWEST_SEQUENCES, flags.picked(Machine).ranks)
         decided |= _step_of(rows_per_step, float(data.train.lengths.mean()), flags)
         rules.append(f"rows in a step: about {rows_per_step:.0f}, from sqrt({rows:,} rows) / 4")
     if is_countable and flags.max_steps <= 0 and "num_train_epochs" not in flags.chosen:
         decided["num_train_epochs"] = float(min(max(round(_EPOCHS_OF_ONE_ROW / rows**0.25), 1), _MOST_EPOCHS))
         rules.append(f"epochs: {decided['num_train_epochs']:g}, from {_EPOCHS_OF_ONE_ROW} / rows^(1/4)")
     if "learning_rate" not in flags.chosen or flags.learning_rate is None:
-        width = statistics.mode(info.shape[-1] for info in model.projections.values())  # the hidden size
+        width = model.width
         if flags.lora:
             decided["learning_rate"] = _LORA_RATE_TIMES_ROOT_OF_WIDTH / math.sqrt(width)
             rules.append(f"peak rate: {_LORA_RATE_TIMES_ROOT_OF_WIDTH} / sqrt(hidden size {width})")
@@ -63,7 +62,8 @@ def _step_of(rows: float, mean_length: float, flags: Settings) -> dict[str, int]
     """Return the number of sequences, the same for each rank, and the length that make a step of this many rows."""
     tokens = rows * mean_length
     needed = max(tokens / flags.model_max_length, _FEWEST_SEQUENCES) if flags.packing else round(rows)
-    sequences = math.ceil(needed / world_size()) * world_size()
+    ranks = flags.picked(Machine).ranks
+    sequences = math.ceil(needed / ranks) * ranks
     return {"global_batch_size": sequences, "packed_length": math.ceil(tokens / sequences)}
 
 

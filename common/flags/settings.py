@@ -6,6 +6,7 @@ from typing import Any, TypeVar, cast
 
 from ..system.errors import UserError, require
 from ..system.ranks import world_size
+from ..system.sizes import parse_size
 from .groups import (
     DistillationFlags,
     ModelFlags,
@@ -20,12 +21,13 @@ from .groups import (
 T = TypeVar("T")
 # A run stores these and keeps them in a resume, though its script may have no such flag.
 DECIDED = ["global_batch_size", "packed_length", "teacher_model", "own_text_size"]
-DECIDED += ["sized_rules", "cells_a_step", "casts_kv"]
+DECIDED += ["sized_rules", "relative_rates", "casts_kv"]
 BATCH_FLAGS = {"per_device_train_batch_size", "gradient_accumulation_steps"}
 _ONLY_WITH = {
     "lora": ["lora_rank", "lora_alpha", "lora_target_modules"],
     "teacher_model": ["temperature", "label_loss_weight", "block_loss_weight"],
     "do_eval": ["load_best_model_at_end", "eval_steps"],
+    "dry_run": ["num_gpus"],
     "dataset": ["streaming", "dataset_weights", "dataset_split"],
 }
 
@@ -45,9 +47,11 @@ class Settings(SparseTrainingFlags, PruningFlags, DistillationFlags, StageFlags)
     own_text_size: Sequence[int] = ()  # documents, and tokens in each
     quantize_after: float | None = None  # qat.py's flag. Once decided, it is a number of steps
     max_new_tokens: int = 0  # compare.py's flag
+    recomputed_blocks: int = 0  # these two follow from the memory, and are decided anew in a resume
+    streams_blocks: bool = False
     casts_kv: bool = False  # keys and values keep a scale of 1
     sized_rules: dict[str, Any] | None = None  # what --target_size chose
-    cells_a_step: float | None = None  # the peak rate of quantized weights, as a share of their quantization step
+    relative_rates: dict[str, Any] | None = None  # see training/learning_rates.py
 
     def __init__(self, **values: Any) -> None:
         vars(self).update(vars(StageFlags()) | vars(SparseTrainingFlags()) | values)
@@ -93,13 +97,16 @@ def settings_of(flags: ModelFlags) -> Settings:
 
 
 def check_shard_size(flags: Settings) -> None:
-    if flags.shard_size and world_size() % flags.shard_size:
-        raise UserError(f"--shard_size {flags.shard_size} does not divide the {world_size()} ranks. Choose another.")
+    ranks = flags.num_gpus or world_size()
+    if flags.shard_size and ranks % flags.shard_size:
+        raise UserError(f"--shard_size {flags.shard_size} does not divide the {ranks} ranks. Choose another.")
 
 
 def _check(flags: Settings) -> None:
-    if not flags.dry_run:
+    if flags.num_gpus or not flags.dry_run:
         check_shard_size(flags)
+    if flags.device_memory:
+        parse_size(flags.device_memory, "--device_memory")
     for name, limit in (("label_loss_weight", 1), ("adam_beta1", 1 - 1e-9), ("adam_beta2", 1 - 1e-9)):
         if getattr(flags, name) > limit:
             raise UserError(f"--{name} {getattr(flags, name)} is too large. Give a value between 0 and 1.")

@@ -6,7 +6,7 @@ tried. So each is compared with the model's own forward pass on a few random tok
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,13 @@ def choose_fast_paths(model: LanguageModel, packing: bool, attn_implementation: 
     with refusing_if_it_fails(model.model, "does not run on text alone"):
         model.transformers_forward(input_ids=upload(documents[0].ids)[None], use_cache=False)
 
+    # Coarse activations would magnify the rounding noise of another kernel until it passed for a leak.
+    with _unquantized_activations(model):
+        _probe(model, documents, packing, attn_implementation)
+    model.reshard()
+
+
+def _probe(model: LanguageModel, documents: list[Document], packing: bool, attn_implementation: str | None) -> None:
     model.takes_positions = model.takes_positions and _counts_positions_from_zero(model, documents[0])
     model.can_pack = model.takes_positions
     model.chunks_logits = model.chunks_logits and _head_gives_the_logits(model, documents[0])
@@ -37,7 +44,17 @@ def choose_fast_paths(model: LanguageModel, packing: bool, attn_implementation: 
         model.uses_varlen = _varlen_attention_works(model, *documents)
     if packing and not model.uses_varlen:
         model.can_pack = model.can_pack and _keeps_documents_apart(model, *documents)
-    model.reshard()
+
+
+@contextmanager
+def _unquantized_activations(model: LanguageModel) -> Iterator[None]:
+    quantizers = [(layer, "input_spec") for layer in model.layers.values()]
+    quantizers += [(model.model.get_submodule(name), "quantize_kv") for name in model.plan.kv]
+    with ExitStack() as undo:
+        for module, attribute in quantizers:
+            undo.callback(setattr, module, attribute, getattr(module, attribute))
+            setattr(module, attribute, None)
+        yield
 
 
 @contextmanager

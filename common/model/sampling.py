@@ -1,4 +1,4 @@
-"""Generate text from a sharded model, through its quantizers. The ranks go in step, so every rank must take part."""
+"""Generate text from a sharded model, through its quantizers. Every rank must take part."""
 
 import math
 from collections.abc import Callable, Container, Iterator, Sequence
@@ -12,7 +12,7 @@ from torch import Tensor
 from ..system.compiling import compiled_blocks
 from ..system.device import device
 from ..system.errors import first_line
-from ..system.ranks import sum_over_ranks, warn
+from ..system.ranks import is_stop_requested_here, stop_if_requested, sum_over_ranks, warn
 from .language_model import LanguageModel
 from .matmul import needs_upcast, upcast
 from .special_layers import WrappingProjection
@@ -28,6 +28,8 @@ class Sampling:
     temperature: float = 1.0
     stop: Container[int] = ()
     vocabulary: int | None = None  # the tokenizer's; the head may be padded beyond it
+    stays_gathered: bool = False  # each rank has room for the whole model, even if that is not small
+    is_interruptible: bool = True  # by a signal; a training step must be finished first
 
 
 @torch.no_grad()
@@ -44,19 +46,28 @@ def sample_tokens(
         answer = answers[index]
         return len(answer) >= limits[index] or (bool(answer) and answer[-1] in sampling.stop)
 
-    with _ready_to_sample(model, bool(prompts)) as is_gathered:
+    with _ready_to_sample(model, bool(prompts), sampling.stays_gathered) as is_gathered:
+
+        def agree(here: int) -> bool:
+            """Return whether this is true on any rank that goes in step with this one."""
+            return bool(here if is_gathered else sum_over_ranks(here)[0])
+
         while True:
             unfinished = [index for index in range(len(prompts)) if not is_finished(index)]
-            if not sum_over_ranks(len(unfinished))[0]:
+            if not agree(len(unfinished)):
+                break
+            if sampling.is_interruptible and agree(is_stop_requested_here()):
                 break
             if unfinished:
                 logits, cache = _predict(model, ids, padding, cache, sampling.longest)
                 ids = torch.cat([ids, _draw_tokens(logits, sampling, draw)], dim=1)
                 for index, token in zip(unfinished, ids[unfinished, -1].tolist(), strict=True):
                     answers[index].append(token)
-            elif not is_gathered:  # the others wait for this rank's shards
+            else:  # the others wait for this rank's shards
                 model.transformers_forward(input_ids=ids[:1, :1], use_cache=False)
             yield answers
+    if sampling.is_interruptible:
+        stop_if_requested()
 
 
 def _pad_on_the_left(prompts: Sequence[Any]) -> tuple[Tensor, Tensor | None]:
@@ -108,7 +119,7 @@ def _try_the_cache(model: LanguageModel) -> None:
 
 
 @contextmanager
-def _ready_to_sample(model: LanguageModel, has_prompts: bool) -> Iterator[bool]:
+def _ready_to_sample(model: LanguageModel, has_prompts: bool, stays_gathered: bool) -> Iterator[bool]:
     """Put the model in eval mode, and yield whether it stays gathered.
 
     A small model is gathered and fake-quantized once, since doing that for every token is slow.
@@ -121,7 +132,8 @@ def _ready_to_sample(model: LanguageModel, has_prompts: bool) -> Iterator[bool]:
         undo.callback(model.train, model.training)
         undo.callback(model.reshard)
         model.eval()
-        if is_small:
+        is_gathered = bool(model.fsdp_units) and (is_small or stays_gathered)
+        if is_gathered:
             for unit in model.fsdp_units:
                 unit.set_reshard_after_forward(False, recurse=False)
                 undo.callback(unit.set_reshard_after_forward, unit is not model, recurse=False)
@@ -133,4 +145,4 @@ def _ready_to_sample(model: LanguageModel, has_prompts: bool) -> Iterator[bool]:
                 undo.callback(setattr, layer, "cached_weight", None)
         if model.uses_kv_cache is None:
             _try_the_cache(model)
-        yield is_small
+        yield is_gathered

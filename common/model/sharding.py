@@ -16,12 +16,13 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully
 from ..quant.plan import Plan, Reader
 from ..system.device import device
 from ..system.ranks import together, world_size
-from ..system.shards import allocate, device_mesh, fill, sharded_like_fsdp
+from ..system.shards import allocate, device_mesh, fill, move_buffers, sharded_like_fsdp
 from .architecture import find_blocks, unique_tensors
 from .language_model import LanguageModel
 from .prepare import prepare_model
 from .probes import choose_fast_paths
 from .projection import TRAINING_ONLY
+from .streaming import load_streamed
 
 _FSDP_SHARDS_ONLY_FLOATS = torch.__version__ < "2.13"
 
@@ -33,11 +34,12 @@ class LoadOptions:
     packing: bool = True  # whether a sequence may hold several documents
     model_max_length: int = 2048
     attn_implementation: str | None = None  # one that is asked for is used as it is
+    streams_blocks: bool = False  # a frozen model then stays on disk: see streaming.py
 
 
 class TrainOptions(NamedTuple):
     learn_scales: bool = True
-    recompute_blocks: bool = False  # gradient checkpointing
+    recomputed_blocks: int = 0  # how many have gradient checkpointing
     router_weight: float | None = None  # of the experts' load-balancing loss; None is the model's own
 
 
@@ -48,25 +50,28 @@ def load_sharded(
 
     Without `training`, the model is frozen.
     """
+    if options.streams_blocks and not training:
+        return load_streamed(
+            empty_model, plan, read, options.model_max_length, options.packing, options.attn_implementation
+        )
+
     # Put a Projection in place of each linear layer, and choose what is trained.
     layers = prepare_model(empty_model, plan, learn_scales=bool(training and training.learn_scales))
     is_only_rank = world_size() == 1 and not options.cpu_offload
     if training:
         _choose_trained_parameters(empty_model, plan)
-        if training.recompute_blocks:
-            empty_model.gradient_checkpointing_enable({"use_reentrant": False})
+        recomputed = _recompute_blocks(empty_model, training.recomputed_blocks)
         # Keeping the fake-quantized weights saves computing them twice. That is affordable where a recomputed block
         # keeps them for a moment only, and where a single rank holds every master weight anyway.
         for layer in layers.values():
-            layer.keeps_weight_for_backward = training.recompute_blocks or (is_only_rank and not plan.adapter)
+            layer.keeps_weight_for_backward = layer in recomputed or (is_only_rank and not plan.adapter)
     else:
         empty_model.requires_grad_(False)
     router_weight = training.router_weight if training else 0
     model = LanguageModel(empty_model, layers, plan, options.model_max_length, router_weight).eval()
 
     # Shard the parameters while they take no memory. Buffers stay whole on every rank.
-    for buffer in model.buffers():
-        torch.utils.swap_tensors(buffer, buffer.to(device(), copy=True))
+    move_buffers(model)
     _wrap_in_fsdp(model, options, is_only_rank)
 
     # Allocate this rank's shards, and read their values.
@@ -77,6 +82,18 @@ def load_sharded(
 
     choose_fast_paths(model, options.packing, options.attn_implementation)
     return model
+
+
+def _recompute_blocks(model: Any, count: int) -> set[torch.nn.Module]:
+    """Have the backward pass compute the first `count` blocks again, and return the modules in those."""
+    blocks: Any = find_blocks(model)[1]
+    if count:
+        enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)  # its new name
+        enable({"use_reentrant": False})
+    for block in blocks[count:]:
+        if hasattr(block, "gradient_checkpointing"):  # a model's own code may have only one switch for all blocks
+            block.gradient_checkpointing = False
+    return {module for block in blocks[:count] for module in block.modules()}
 
 
 def _choose_trained_parameters(model: Any, plan: Plan) -> None:

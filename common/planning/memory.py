@@ -1,150 +1,259 @@
-"""Estimate the memory and the disk that a run needs, from the model's shapes alone."""
+"""Estimate the memory that a run needs, from the model's shapes alone.
+
+The factors were fitted to the allocator's peaks at full size: `python -m benchmarks.sizing_table` compares the two.
+"""
 
 import math
-import shutil
 from dataclasses import dataclass
-from pathlib import Path
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from ..calibration.algorithms import algorithm_named
+from ..calibration.observers import experts_at_once
 from ..calibration.output_hessian import output_hessian_bytes
+from ..calibration.sensitivity import TOKENS_FOR_SENSITIVITY
 from ..model.architecture import describe_layers, find_blocks, text_size
 from ..model.probes import may_use_varlen_attention
-from ..quant.plan import Plan
+from ..quant.plan import LayerInfo, Plan
 from ..system.device import LOGITS_PER_CHUNK
-from ..system.files import existing_parent
-from ..system.ranks import warn
+from ..system.machine import Machine
+
+
+class Sizes:
+    """Counts the parameters and activations of a transformers model that has no weights."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.config = model.config.get_text_config()
+        self.vocabulary: int = self.config.vocab_size
+        self.width = self.setting("hidden_size", model.get_input_embeddings().weight.shape[-1])
+        self.itemsize: int = model.config.dtype.itemsize
+        self.layers = describe_layers(model)
+        self.of_layer = {name: math.prod(info.shape) for name, info in self.layers.items()}
+        stack, blocks = find_blocks(model)
+        per_block = [sum(parameter.numel() for parameter in block.parameters()) for block in blocks]
+        self.blocks = len(blocks)
+        self.total = text_size(model)
+        self.largest_block = max(per_block)
+        self.outside_blocks = self.total - sum(parameter.numel() for parameter in blocks.parameters())
+        prefix = f"{stack}.{per_block.index(self.largest_block)}."
+        self.in_block = {name: info for name, info in self.layers.items() if name.startswith(prefix)}
+        self.largest_layer = max((self.of_layer[name] for name in self.in_block), default=0)
+
+    def setting(self, name: str, default: int) -> int:
+        """Return a number from the config. Where the layers differ, it is their largest."""
+        configs = self.config.per_layer_config if getattr(self.config, "is_heterogeneous", False) else [self.config]
+        values = [getattr(config, name, None) for config in configs]
+        return max((value for value in values if isinstance(value, int) and value), default=default)
+
+    def calls_per_token(self, info: LayerInfo) -> int:
+        return self.setting("num_experts_per_tok", 1) if info.kind == "expert" else 1
+
+    @cached_property
+    def activations(self) -> int:
+        """The bytes of one token's inputs and outputs, in all the layers of a block."""
+        return self.itemsize * sum(sum(info.shape[-2:]) * self.calls_per_token(info) for info in self.in_block.values())
+
+    @cached_property
+    def has_varlen_attention(self) -> bool:
+        return may_use_varlen_attention(self.model)
 
 
 @dataclass(frozen=True)
-class MemoryOptions:
-    """Each field means what the flag of its name means."""
+class Workload:
+    """Each field means what the setting of its name means."""
 
     do_train: bool
-    gradient_checkpointing: bool | None
-    do_eval: bool = True
-    scale_learning_rate: float = 5e-4
-    calib_algorithm: str | None = None
-    attn_implementation: str | None = None
-    model_max_length: int = 2048
-    cpu_offload: bool = False
-    save_steps: int = 500
-    save_total_limit: int = 2
+    do_eval: bool
+    per_device_train_batch_size: int
+    per_device_eval_batch_size: int
+    global_batch_size: int
+    recomputed_blocks: int
+    streams_blocks: bool
+    cpu_offload: bool
+    scale_learning_rate: float
+    calib_algorithm: str | None
+    target_size: str | None
+    attn_implementation: str | None
 
 
-class Workload(NamedTuple):
-    shards: int  # the ranks that share one copy of the model
-    batch_tokens: int  # in one rank's batch
+class Job(NamedTuple):
+    model: Sizes
+    teacher: Sizes | None
+    plan: Plan
+    length: int  # of the longest sequence
     calibration_tokens: int  # on all ranks; 0 if nothing is calibrated
-    steps: int
-    device_kind: str
 
 
 class Needs(NamedTuple):
-    """All are in bytes, and the first five are one rank's memory."""
+    """One rank's memory in each phase, in bytes."""
 
-    memory: float
-    shards: float  # weights, gradients and optimizer state
-    working: float  # gathered blocks, activations and logits
-    calibration: float
-    on_host: float  # the activations that calibration keeps
-    checkpoint: float
-    disk: float  # at its fullest
+    calibrating: float
+    evaluating: float
+    training: float
+    on_host: float  # calibration's activations, or what --cpu_offload keeps there
 
-
-def estimate(model: Any, teacher: Any, plan: Plan, options: MemoryOptions, work: Workload) -> Needs:
-    """Estimate a run's needs. `model` and `teacher` are transformers models without weights."""
-    config = model.config.get_text_config()
-    itemsize = model.config.dtype.itemsize
-    stack, blocks = find_blocks(model)
-    layers = describe_layers(model)
-    sizes = {name: math.prod(info.shape) for name, info in layers.items()}
-    first_block = [info for name, info in layers.items() if name.startswith(f"{stack}.0.")]
-
-    # Numbers of parameters.
-    total = text_size(model)
-    largest_block = max(sum(parameter.numel() for parameter in block.parameters()) for block in blocks)
-    outside_blocks = total - sum(parameter.numel() for parameter in blocks.parameters())
-    scales = sum(math.prod(spec.scale_shape(layers[name].shape)) for name, spec in plan.weights.items())
-    adapter = plan.adapter_size(layers)
-    trains_weights = options.do_train and not adapter
-    trained = 0
-    if options.do_train:
-        trained = (adapter or total) + (scales if options.scale_learning_rate else 0)
-
-    # The shards. A trained number is a float32 master, a gradient and two moments.
-    stored: float = (total + scales) * itemsize + sum(sizes[name] for name in plan.masks)
-    if plan.packed:
-        stored -= sum(sizes[name] * (itemsize - spec.grid.bits / 8) for name, spec in plan.weights.items())
-    frozen = stored - total * itemsize if trains_weights else stored
-    of_teacher = text_size(teacher) * itemsize if teacher else 0
-    of_original = total * itemsize if options.do_eval and not teacher else 0  # it is never there with the gradients
-    shards = (frozen + 12 * trained + of_teacher + max(4 * trained, of_original)) / work.shards
-
-    # The activations. Backward keeps each layer's input and output, and an expert sees its share of the tokens.
-    experts_per_token = getattr(config, "num_experts_per_tok", 1)
-    widths = [sum(info.shape[-2:]) * (experts_per_token if info.kind == "expert" else 1) for info in first_block]
-    per_block = work.batch_tokens * itemsize * sum(widths)
-    kept = per_block * len(blocks)
-    if options.gradient_checkpointing:
-        kept = work.batch_tokens * itemsize * config.hidden_size * len(blocks) + per_block
-    elif work.shards == 1 and not adapter:
-        kept += sum(sizes[name] for name in plan.weights) * itemsize  # a lone rank keeps its fake-quantized weights
-    if not may_use_varlen_attention(model) or options.attn_implementation in ("eager", "sdpa"):
-        squares = 1  # the mask
-        if model.config._attn_implementation == "eager":  # which also keeps every head's weights
-            squares += 3 * getattr(config, "num_attention_heads", 0)
-        blocks_kept = 1 if options.gradient_checkpointing else len(blocks)
-        kept += work.batch_tokens * options.model_max_length * itemsize * squares * blocks_kept
-
-    gathered = (outside_blocks + 2 * largest_block) * itemsize * (2 if teacher or options.do_eval else 1)
-    reducing = (outside_blocks + largest_block) * (itemsize + 4) if trains_weights else 0
-    logits = 12 * min(work.batch_tokens * config.vocab_size, LOGITS_PER_CHUNK[work.device_kind])
-    working = gathered + reducing + per_block + logits + (kept if options.do_train else 0)
-
-    # Calibration. Reconstruction also measures output Hessians, and keeps the original's stream and two targets.
-    reconstructs = algorithm_named(options.calib_algorithm).reconstructs
-    calibration = 0
-    if work.calibration_tokens:
-        hessians = sum(math.prod(info.shape[:-2]) * info.shape[-1] ** 2 for info in first_block)
-        largest_layer = max((math.prod(info.shape) for info in first_block), default=0)
-        calibration = (outside_blocks + largest_block) * itemsize + 12 * hessians + 20 * largest_layer
-        if reconstructs:
-            calibration += sum(output_hessian_bytes(info.shape[0]) for info in first_block if info.kind != "expert")
-    on_host = (4 if reconstructs else 1) * work.calibration_tokens / work.shards * config.hidden_size * itemsize
-
-    # The disk holds the result, any fake-quantized copy of it, the calibrated start, and the checkpoints.
-    checkpoint = 12 * trained + (0 if adapter else frozen)
-    copies = 1 + bool(plan.weights and plan.is_plain_model) + bool(work.calibration_tokens)
-    disk = stored * copies + checkpoint * _checkpoints_at_once(options, work.steps)
-    return Needs(max(shards + working, calibration), shards, working, calibration, on_host, checkpoint, disk)
+    @property
+    def peak(self) -> float:
+        return max(self.calibrating, self.evaluating, self.training)
 
 
-def _checkpoints_at_once(options: MemoryOptions, steps: int) -> int:
-    """Count those that are kept, and the one being written. A signal or the clock can always ask for one."""
-    if not options.do_train:
+def estimate(job: Job, work: Workload, machine: Machine) -> Needs:
+    model = job.model
+    trained = trained_numbers(job, work)
+    of_teacher = job.teacher.total * job.teacher.itemsize if job.teacher else 0
+    at_rest = (frozen_bytes(job, work) + 4 * trained + of_teacher) / machine.shards
+    if work.streams_blocks and not work.do_train:
+        at_rest = 0
+    of_original = 0.0
+    if work.do_eval and not job.teacher and not work.streams_blocks:  # it is freed before the first step
+        of_original = model.total * model.itemsize / machine.shards
+    moments = 8 * trained / machine.shards
+    gradients = 4 * trained / machine.shards
+
+    offloaded = 0.0
+    if work.cpu_offload and machine.kind != "cpu":
+        offloaded = at_rest + max(moments + gradients, of_original)
+        at_rest = of_original = moments = gradients = 0
+
+    evaluating = at_rest + max(of_original, moments) + _to_evaluate(job, work, machine)
+    training = at_rest + moments + _to_step(job, work, machine, gradients) if work.do_train else 0
+    calibrating = activations_on_host = 0.0
+    if job.calibration_tokens:
+        calibrating = _to_calibrate(job, work.calib_algorithm, machine)
+        if work.target_size:
+            calibrating = max(calibrating, _to_calibrate(job, "gptq", machine), _to_measure_sensitivity(job, machine))
+        streams = 4 if algorithm_named(work.calib_algorithm).reconstructs else 1  # both models', and two targets
+        activations_on_host = streams * job.calibration_tokens / machine.ranks * model.width * model.itemsize
+    return Needs(calibrating, evaluating, training, max(activations_on_host, offloaded))
+
+
+def _scales(job: Job) -> int:
+    return sum(math.prod(spec.scale_shape(job.model.layers[name].shape)) for name, spec in job.plan.weights.items())
+
+
+def trained_numbers(job: Job, work: Workload) -> int:
+    """Count the trained parameters. Each has a float32 master, a gradient and two moments."""
+    if not work.do_train:
         return 0
-    planned = max(steps // options.save_steps if options.save_steps else 0, 1)
-    return min(planned, options.save_total_limit + 1) if options.save_total_limit else planned
+    weights = job.plan.adapter_size(job.model.layers) or job.model.total
+    return weights + (_scales(job) if work.scale_learning_rate else 0)
 
 
-def describe_needs(needs: Needs, options: MemoryOptions, shards: int) -> str:
-    size = {name: f"{value / 1e9:.2f} GB" for name, value in needs._asdict().items()}
-    where = " in host memory" if options.cpu_offload else ""
-    checkpoint = f"; a checkpoint is {size['checkpoint']}" if options.do_train else ""
-    return (
-        f"Memory per rank: about {size['memory']} beyond the interpreter's own, with the model sharded over {shards} "
-        "(--shard_size N shows it for N).\n"
-        f"  {size['shards']} of shards{where} and {size['working']} to work in; {size['calibration']} to "
-        f"calibrate, which also keeps {size['on_host']} of activations in host memory.\n"
-        f"Disk: about {size['disk']}{checkpoint}."
-    )
+def stored_bytes(job: Job) -> float:
+    """Return the size of the weights, scales and masks, as a stage stores them."""
+    model, plan = job.model, job.plan
+    size: float = (model.total + _scales(job)) * model.itemsize + sum(model.of_layer[name] for name in plan.masks)
+    if plan.packed:
+        size -= sum(model.of_layer[name] * (model.itemsize - spec.grid.bits / 8) for name, spec in plan.weights.items())
+    return size
 
 
-def warn_if_disk_is_short(needs: Needs, folder: Path) -> None:
-    used = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
-    needed = needs.disk - used
-    free = shutil.disk_usage(existing_parent(folder)).free
-    if needed > free:
-        fix = "Free some space, lower --save_total_limit, or choose another --output_dir."
-        warn(f"the disk of {folder} has {free / 1e9:.3g} GB free, and this run needs {needed / 1e9:.3g} GB. {fix}")
+def frozen_bytes(job: Job, work: Workload) -> float:
+    trains_weights = work.do_train and not job.plan.adapter
+    return stored_bytes(job) - (job.model.total * job.model.itemsize if trains_weights else 0)
+
+
+def _gathered(model: Sizes, machine: Machine) -> float:
+    """Return what FSDP2 gathers: all outside the blocks, and a block with its buffer and the next one's."""
+    blocks = 3 if machine.shards > 1 else 1
+    return (model.outside_blocks + blocks * model.largest_block) * model.itemsize
+
+
+def _logits(model: Sizes, tokens: int, machine: Machine) -> int:
+    return min(tokens * model.vocabulary, LOGITS_PER_CHUNK[machine.kind])
+
+
+def _attention_masks(job: Job, work: Workload, tokens: int) -> int:
+    """Return what one block's attention takes beyond its activations, where it has no kernel for packed documents."""
+    model = job.model
+    if model.has_varlen_attention and work.attn_implementation not in ("eager", "sdpa"):
+        return 0
+    squares = 1
+    if "eager" in (work.attn_implementation, model.model.config._attn_implementation):  # it keeps each head's weights
+        squares += 3 * model.setting("num_attention_heads", 0)
+    return tokens * job.length * model.itemsize * squares
+
+
+def _to_derive_a_weight(job: Job) -> int:
+    """Return the float32 copies that unpacking a weight, merging an adapter or saving a layer makes."""
+    return 20 * max(job.model.largest_layer, _largest_outside_blocks(job))
+
+
+def _largest_outside_blocks(job: Job) -> int:
+    """Return the size of the embedding or the head, if one is quantized."""
+    model = job.model
+    sizes = [model.of_layer[name] for name in job.plan.weights if model.layers[name].role in ("embedding", "head")]
+    return max(sizes, default=0)
+
+
+def _to_evaluate(job: Job, work: Workload, machine: Machine) -> float:
+    model = job.model
+    tokens = work.per_device_eval_batch_size * job.length
+    forward = tokens * model.activations + _attention_masks(job, work, tokens)
+    working = max(forward, 10 * _logits(model, tokens, machine), _to_derive_a_weight(job))
+    return _gathered(model, machine) + _gathered(job.teacher or model, machine) + working
+
+
+def _to_step(job: Job, work: Workload, machine: Machine, gradients: float) -> float:
+    """Return a step's peak. Activations are at their most after the forward pass, and gradients after the backward."""
+    model, plan = job.model, job.plan
+    sequences = math.ceil(work.global_batch_size / machine.ranks)
+    tokens = min(work.per_device_train_batch_size, sequences) * job.length
+    quantized_inputs = [info for name, info in model.in_block.items() if name in plan.inputs]
+    per_token = 1.3 * model.activations  # norms and activation functions keep some more
+    per_token += model.itemsize * sum(info.shape[-1] * model.calls_per_token(info) for info in quantized_inputs)
+    of_a_block = tokens * per_token + _attention_masks(job, work, tokens)
+    weights_of_a_block = 2 * model.largest_block * model.itemsize  # cast, and fake-quantized
+    of_a_kept_block = of_a_block + (weights_of_a_block if machine.ranks == 1 and not plan.adapter else 0)
+    kept = (model.blocks - work.recomputed_blocks) * of_a_kept_block
+    kept += work.recomputed_blocks * tokens * model.width * model.itemsize
+
+    gathered = _gathered(model, machine) + (_gathered(job.teacher, machine) if job.teacher else 0)
+    backward = of_a_block + weights_of_a_block
+    if plan.adapter:
+        backward += _to_derive_a_weight(job)
+        reducing = 0.0
+    else:  # a unit's gradients are whole, and are copied to float32 for the exchange
+        backward += model.largest_block * (model.itemsize + 4)
+        reducing = model.outside_blocks * (model.itemsize + 4)
+    after_forward = kept + max(8 * _logits(model, tokens, machine), backward) + reducing
+    if sequences > work.per_device_train_batch_size:  # an earlier batch has left its gradients
+        after_forward += gradients
+    return gathered + max(after_forward, gradients + max(backward, reducing))
+
+
+def _to_calibrate(job: Job, algorithm: str | None, machine: Machine) -> float:
+    """Return the peak of a pass that holds the embedding, the head, one block and its layers' statistics."""
+    model, method = job.model, algorithm_named(algorithm)
+    held = (model.outside_blocks + model.largest_block) * model.itemsize
+    solving = observing = 0.0
+    for info in model.in_block.values():
+        *experts, rows, columns = info.shape
+        count = experts_at_once(info.shape) if experts else 1
+        hessians = count * columns**2 if method.solves_codes or job.plan.masks else 0
+        observing += 4 * hessians
+        # A Hessian is summed in float64, and then factorized. The ranks share out a layer's experts before that.
+        of_the_solver = 22 * hessians + (20 if method.reconstructs and not experts else 40) * count * rows * columns
+        solving = max(solving, 13 * hessians, of_the_solver / (machine.ranks if experts else 1))
+        if method.reconstructs and not experts:
+            held += output_hessian_bytes(rows)
+    return held + max(observing + solving, 44 * _largest_outside_blocks(job))
+
+
+def _to_measure_sensitivity(job: Job, machine: Machine) -> float:
+    """Return the peak of a backward pass through a streamed model, beside its streamed original."""
+    model = job.model
+    tokens = max(min(TOKENS_FOR_SENSITIVITY[machine.kind], job.calibration_tokens), job.length)
+    weights = (4 * model.outside_blocks + 4 * model.largest_block) * model.itemsize
+    kept = tokens * model.width * model.itemsize * model.blocks
+    return weights + kept + 1.5 * tokens * model.activations + 24 * _largest_outside_blocks(job)
+
+
+def sampling_bytes(model: Sizes, length: int) -> float:
+    """Return what it takes to sample one document: its keys and values, and its prompt's activations."""
+    heads = model.setting("num_attention_heads", 1)
+    head_width = model.setting("head_dim", model.width // heads)
+    key_heads = model.setting("num_key_value_heads", heads)
+    per_token = 2 * (model.blocks * key_heads + 2 * heads) * head_width + 2 * model.width
+    return length * (per_token * model.itemsize + model.activations / 4) + 16 * model.vocabulary

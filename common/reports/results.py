@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..system.commands import as_words, command_for
+from ..system.sizes import roughly
 
 _ON_THE_DATA = ("loss", "perplexity", "exact")
 _FROM_THE_ORIGINAL = ("kl", "kl_p99", "agreement")
@@ -19,6 +20,13 @@ _DATA_FLAGS += ["columns", "encoding", "train_size", "eval_size", "model_max_len
 _STEPS_OF_A_STREAM = 1000
 _MOMENTS = ("original", "start", "final")
 _WIDTH = 108
+_MEANINGS = {
+    "loss": "`loss` and `perplexity` say how badly a model predicts the evaluation data. Lower is better.",
+    "exact": "`exact` is the share of the evaluation rows that a model answers exactly as expected.",
+    "kl": "`kl` says how far a model's predictions are from the original's, where 0 is the same.",
+    "kl_p99": "`kl_p99` is the KL that the worst 1% of the tokens reach.",
+    "agreement": "`agreement` is the share of tokens at which both models would choose the same next token.",
+}
 
 
 def add_figures(metrics: dict[str, Any], moment: str, figures: dict[str, float], datasets: Collection[str]) -> None:
@@ -63,16 +71,30 @@ def metrics_table(metrics: dict[str, Any], settings: dict[str, Any]) -> str:
     lines = []
     if "start" in metrics:
         lines = [f"{'':8}" + "".join(f"{key:>12}" for key in columns), *lines_of(metrics)]
-    if "start" in metrics and settings.get("quantize_after"):
-        lines.append(f"`start` is the model as it was calibrated after {settings['quantize_after']} unquantized steps.")
-    if "exact" in columns:
-        lines.append("`exact` is the share of the evaluation rows whose greedy answer is the expected one.")
     if len(metrics.get("by_dataset", ())) > 1:
         for name, moments in metrics["by_dataset"].items():
             lines += [f"On {name}:", *lines_of(moments)]
-    speed = f" at {metrics['tokens_per_second']:,.0f} tokens/s" if metrics["steps"] else ""
-    cost = f"{metrics['steps']} steps{speed}; peak memory {metrics['peak_memory_gb']:.2f} GB on a rank"
-    return "\n".join([*lines, f"{cost}; {metrics['sparsity']:.1%} sparse, {metrics['quantized']:.1%} quantized"])
+    if "start" in metrics:
+        lines += _legend(columns, metrics["steps"], settings)
+    return "\n".join([*lines, _describe_cost(metrics)])
+
+
+def _legend(columns: list[str], steps: int, settings: dict[str, Any]) -> list[str]:
+    """Say how to read the table."""
+    start = "the model before training" if steps else "the same, since nothing was trained"
+    if settings.get("quantize_after"):
+        start = f"the model as it was calibrated after {settings['quantize_after']} unquantized steps"
+    lines = [f"`original` is the model that you began with, `final` is the result, and `start` is {start}."]
+    return lines + [_MEANINGS[name] for name in columns if name in _MEANINGS]
+
+
+def _describe_cost(metrics: dict[str, Any]) -> str:
+    steps = f"{metrics['steps']} steps at {metrics['tokens_per_second']:,.0f} tokens/s. " if metrics["steps"] else ""
+    memory = f"A process used at most {roughly(metrics['peak_memory_gb'] * 1e9)} of memory."
+    layers = (
+        f"Of the weights in the blocks, {metrics['quantized']:.1%} are quantized and {metrics['sparsity']:.1%} pruned."
+    )
+    return f"{steps}{memory} {layers}"
 
 
 def _entry(value: float | None) -> str:
@@ -82,9 +104,12 @@ def _entry(value: float | None) -> str:
 def closing_words(folder: Path, metrics: dict[str, Any], settings: dict[str, Any]) -> str:
     """Return the figures and the next command. `settings` are those of run.json."""
     lines = ["", metrics_table(metrics, settings), ""]
-    lines += [f"The stage is in {folder}. Next:", f"    {_export_command(folder)}"]
+    lines += [
+        f"The result is in {folder}. To write it in a form that an engine serves:",
+        f"    {_export_command(folder)}",
+    ]
     if not metrics["steps"] and (metrics["quantized"] or metrics["sparsity"]):
-        lines += ["or, to train back what was lost:", f"    {_distillation_command(folder, settings)}"]
+        lines += ["Or first train back some of what was lost:", f"    {_distillation_command(folder, settings)}"]
     for note in _notes(metrics):
         lines += ["", note]
     return "\n".join(lines)
@@ -125,9 +150,7 @@ def stage_readme(
         f"## How it was made\n\nFrom\n\n{code_block(record['original_model'])}",
         "by\n\n" + code_block("\n".join(commands)),
         f"## What it is\n\n{code_block(plan)}",
-        "## Figures\n\nKL is from the original, in nats per token: its mean, and its 99th percentile. Agreement is the "
-        "share of tokens where both models' first choice is the same. After training on labels, these two are only in "
-        f"metrics.json, since that is meant to change the model.\n\n{code_block(metrics_table(metrics, settings))}",
+        f"## Figures\n\n{code_block(metrics_table(metrics, settings))}",
     ]
     sections += _notes(metrics)
     sections.append(why_no_picture or "![Loss and KL over the steps, and the error of each layer](report.png)")

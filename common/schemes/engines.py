@@ -1,4 +1,4 @@
-"""Says what serving engines accept. `make vllm-check` tests this against vLLM 0.36; SGLang 1.0 was only read."""
+"""Says what vLLM accepts. `make vllm-check` tests this against vLLM 0.36."""
 
 import math
 import re
@@ -86,13 +86,6 @@ def for_experts(weight: Spec | None, activations: Spec | None) -> tuple[Spec | N
     return weight, activations
 
 
-def _sglang_refuses(layer: LayerSpecs) -> bool:
-    weight, activations = layer.weight, layer.input
-    if not (weight and weight.is_integer):
-        return False
-    return weight.grid.bits not in (4, 8) or bool(activations and weight.grid.bits == 4 and layer.kind != "expert")
-
-
 def fused_alike(layers: dict[str, LayerSpecs]) -> dict[str, tuple[Spec | None, Spec | None]]:
     """Return the scheme of each fused matrix whose parts all have the same one, by the engines' name for the matrix."""
     schemes = {name: each for name, each in _schemes_of_parts(layers).items() if not name.endswith(".experts")}
@@ -105,7 +98,7 @@ def _schemes_of_parts(layers: dict[str, LayerSpecs]) -> dict[str, set[tuple[Spec
 
 
 def warnings_for(layers: dict[str, LayerSpecs], family: str = "") -> list[str]:
-    """Return the reasons why an engine would refuse these layers, or compute them otherwise than in training.
+    """Return the reasons why vLLM would refuse these layers, or compute them otherwise than in training.
 
     The layers go by their names on disk, where a tied head is absent.
     """
@@ -139,8 +132,6 @@ def _layer_warnings(name: str, layer: LayerSpecs) -> Iterator[str]:
             yield f"on Blackwell vLLM rounds activations to {weight.format} too, which this scheme leaves out"
         elif weight.per == "block" and activations and activations.group_size != BLOCK:
             yield f"with FP8 blocks vLLM scales activations in groups of {BLOCK}, not as {activations}"
-        if _sglang_refuses(layer):
-            yield f"SGLang refuses {scheme}"
     # Only the last part of a fused matrix may end in a partial block.
     is_followed = name.endswith(("q_proj", "k_proj", "gate_proj", "w1"))
     if weight and weight.per == "block" and is_followed and layer.shape[-2] % BLOCK:

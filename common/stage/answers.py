@@ -9,7 +9,7 @@ from ..data.batches import batches_for_rank
 from ..model.batch import IGNORED, Document
 from ..model.language_model import LanguageModel
 from ..model.sampling import Sampling, sample_tokens
-from ..system.ranks import gather, progress_bar, stop_if_requested
+from ..system.ranks import gather, progress_bar
 
 _MOST_PROMPTS_AT_ONCE = 64
 _SPARE_TOKENS = 16
@@ -49,7 +49,6 @@ def greedy_answers(
     with progress_bar("answering", len(batches)) as progress:
         for batch in batches:
             for answers in sample_tokens(model, [prompts[index] for index in batch], sampling, _middle):
-                stop_if_requested()
                 mine.update(zip(batch, answers, strict=True))
             progress.update()
     everyones = {index: answer for part in gather(mine) for index, answer in part.items()}

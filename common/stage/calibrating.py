@@ -5,6 +5,7 @@ import json
 from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial, reduce
+from typing import cast
 
 import numpy as np
 import torch
@@ -13,13 +14,14 @@ from torch import Tensor
 
 from ..calibration.forward_check import check_block_by_block_forward
 from ..calibration.options import Calibration
-from ..calibration.sensitivity import layer_sensitivities, pulled_towards_codes
+from ..calibration.sensitivity import SAMPLES_FOR_SENSITIVITY, TOKENS_FOR_SENSITIVITY, layer_sensitivities
 from ..calibration.sequential import BlockReport, calibrate_blocks, updated_plan
-from ..data.batches import attention_sink_samples, batch_by_length, calibration_samples, one_document_batches
+from ..data.batches import attention_sink_samples, batch_by_length, calibration_samples, one_step_of
 from ..data.own_text import OwnText
 from ..data.rows import added_prefix
 from ..model.experts import is_routed_expert
-from ..model.sharding import LoadOptions, TrainOptions, load_sharded
+from ..model.sharding import LoadOptions, load_sharded
+from ..model.streaming import StreamedModel
 from ..planning.layers import Lora, Quantization, make_plan
 from ..planning.pruning import Pruning, layers_to_prune
 from ..planning.target_size import budget_for
@@ -30,12 +32,12 @@ from ..storage.stage_files import LAYERS, as_planned, with_fresh_tensors
 from ..storage.tensor_files import TensorFiles, write_file
 from ..storage.weights import codes_as_published
 from ..system.compiling import agree_on_compiling
+from ..system.device import device, kind_of
 from ..system.files import json_text, read_json
 from ..system.ranks import on_main, rank, say, together, waiting_at_most, world_size
 from .run import Run
 
 _TOKENS_TO_PROBE = 256
-_SAMPLES_FOR_SENSITIVITY = 64
 
 
 def calibrate(run: Run) -> None:
@@ -154,7 +156,7 @@ def with_sensitive_formats(run: Run) -> Run:
     say("To measure the layers' sensitivity for --target_size, the model is first calibrated quickly in low formats.")
     with waiting_at_most(run.flags.ddp_timeout):
         rules = budget.rules(_sensitivities(run, budget.low_plan()))
-    gc.collect()  # FSDP2's reference cycles would keep the two models
+    gc.collect()  # reference cycles would keep the two models
 
     flags = run.flags.having(sized_rules=rules)
     plan, _ = make_plan(run.input, flags.picked(Quantization), lora, to_prune, with_zeros)
@@ -167,20 +169,20 @@ def with_sensitive_formats(run: Run) -> Run:
 
 def _sensitivities(run: Run, plan: Plan) -> dict[str, float]:
     """Calibrate the model by GPTQ under `plan`, in a folder of its own, and return each layer's share of the KL."""
-    flags = run.flags.having(calib_size=min(run.flags.calib_size, _SAMPLES_FOR_SENSITIVITY))
+    flags = run.flags.having(calib_size=min(run.flags.calib_size, SAMPLES_FOR_SENSITIVITY))
     calibration = Calibration("gptq", dampening=flags.dampening)
     probe = replace(
         run, flags=flags.having(output_dir=str(run.folder / "sensitivity")), plan=plan, calibration=calibration
     )
     on_main(lambda: probe.output.remove("*"))
     _write_blocks(probe, calibration)
+    gc.collect()  # reference cycles would keep that model's embedding and head
 
-    read = pulled_towards_codes(starting_weights(probe, plan), plan)
-    options = flags.picked(LoadOptions)
-    training = TrainOptions(learn_scales=False, recompute_blocks=bool(flags.gradient_checkpointing), router_weight=0)
-    model = load_sharded(empty_model(probe.config, run.input.access), plan, read, options, training)
-    batches = one_document_batches(samples_to_calibrate(probe, unseen=True))  # on its own text a solver looks too good
-    shares = layer_sensitivities(model, run.input.load_frozen(options), run.input.read, batches)
+    options = replace(flags.picked(LoadOptions), streams_blocks=True)
+    model = load_sharded(empty_model(probe.config, run.input.access), plan, starting_weights(probe, plan), options)
+    samples = samples_to_calibrate(probe, unseen=True)  # on its own text a solver looks too good
+    batches = one_step_of(samples, max(TOKENS_FOR_SENSITIVITY[kind_of(device())], max(map(len, samples))))
+    shares = layer_sensitivities(cast(StreamedModel, model), run.input.load_frozen(options), run.input.read, batches)
     on_main(lambda: probe.output.remove("*"))
     with suppress(OSError):
         probe.folder.rmdir()

@@ -17,7 +17,9 @@ from ..data.selection import Data
 from ..flags import defaults, schedule
 from ..flags.settings import DECIDED, Settings
 from ..model.architecture import text_size
+from ..planning.fitting import fit_sampling
 from ..planning.layers import Lora, Quantization, make_plan
+from ..planning.memory import Sizes
 from ..planning.pruning import Pruning, layers_to_prune, layers_with_zeros, mask_schedule
 from ..planning.target_size import budget_for
 from ..quant.plan import Plan
@@ -30,6 +32,7 @@ from ..system.commands import as_words
 from ..system.device import device
 from ..system.errors import UserError
 from ..system.files import FORMAT_VERSION
+from ..system.machine import Machine
 from ..system.ranks import on_main, say, together, world_size
 from ..training.loop import Training
 from .provenance import read_data
@@ -67,7 +70,9 @@ def decide(asked: Settings, flags: Settings, earlier: dict[str, Any] | None, tow
         flags, rules = schedule.for_labels(flags, model, data)
         if rules and flags.do_train:
             say("\n  ".join(["Defaults for learning from labels:", *rules]))
-    flags = defaults.for_data(flags, plan, data, calibrates_on_text=bool(calibration and calibration.reads_data(plan)))
+    calibrates_on_text = bool(calibration and calibration.reads_data(plan))
+    sampling = fit_sampling(Sizes(original.skeleton), flags.picked(OwnText).length, flags.picked(Machine))
+    flags = defaults.for_data(flags, plan, data, calibrates_on_text, can_sample=on_main(lambda: sampling.fits))
     steps, steps_per_epoch = _length(flags, data)
     if towards == "labels":
         flags = schedule.for_length(flags, steps, steps_per_epoch)
@@ -75,7 +80,7 @@ def decide(asked: Settings, flags: Settings, earlier: dict[str, Any] | None, tow
     if "quantize_after" in flags.taken:
         can_delay = bool(calibration and not (plan.packed or model.already_on_their_grid(plan)))
         flags = schedule.with_delay(flags, plan, training.steps, can_delay)
-    flags = defaults.for_rates(flags, model, plan, training.steps, towards)
+    flags = defaults.for_rates(flags, model, plan, training.steps * _tokens_per_step(flags, data), towards)
 
     used = {name: getattr(flags, name) for name in (*flags.taken, *DECIDED)}
     settings = {"format_version": FORMAT_VERSION, "script": flags.script_name, "towards": towards, **used}
@@ -139,6 +144,12 @@ def training_sequences(flags: Settings, data: Data) -> TrainingSequences:
     count = own.beside(int(data.train.lengths.sum())) if flags.teacher_model else 0
     length = sequence_length(flags) and (flags.packed_length or flags.model_max_length)
     return TrainingSequences(data, flags.seed, length, flags.global_batch_size, np.full(count, own.length))
+
+
+def _tokens_per_step(flags: Settings, data: Data) -> float:
+    if not flags.dataset:
+        return flags.global_batch_size * flags.picked(OwnText).length
+    return flags.global_batch_size * (sequence_length(flags) or float(data.train.lengths.mean()))
 
 
 def _length(flags: Settings, data: Data) -> tuple[int, int]:

@@ -1,6 +1,5 @@
 """Evaluate a run's model beside the original, and sample a few answers from both for a person to read."""
 
-import gc
 from dataclasses import replace
 from functools import partial
 
@@ -9,10 +8,11 @@ from ..model.batch import Document
 from ..model.language_model import LanguageModel
 from ..model.sampling import Sampling
 from ..model.sharding import LoadOptions
-from ..system.ranks import world_size
-from ..training.evaluation import Evaluator, Figures, Loss, evaluate_loss
+from ..storage.kept_outputs import FrozenModel
+from ..training.evaluation import Figures, Loss, evaluate, evaluate_loss
 from .answers import Question, decoded, greedy_answers, question_in, room_to_answer
 from .deciding import sequence_length
+from .frozen import keep_originals_outputs
 from .run import Run
 
 _OPENING_TOKENS = 24  # of a plain text, as a prompt
@@ -20,21 +20,26 @@ _CONTINUATION_TOKENS = 32
 
 
 class Evaluation:
-    def __init__(self, run: Run, model: LanguageModel, teacher: LanguageModel | None, objective: Loss | None) -> None:
+    def __init__(self, run: Run, model: LanguageModel, teacher: FrozenModel | None, objective: Loss | None) -> None:
+        """Do all of the original's work that can be done once, so that it need not stay in memory."""
         self.run, self.model, self.objective = run, model, objective
-        self.original = teacher if run.teacher is run.original else None  # or else it is loaded when it is needed
-        self.questions = list(map(_question_or_opening, documents_to_show(run.data.eval, run.flags.eval_answers)))
         self.has_data = bool(run.flags.dataset or run.flags.eval_dataset)
-        self.original_answers: list[str] = []
-        tokens_per_rank = int(run.data.eval.lengths.sum()) / world_size()
-        self.evaluator = Evaluator(model, self._load_original, tokens_per_rank if run.steps else None)
+        self.questions = list(map(_question_or_opening, documents_to_show(run.data.eval, run.flags.eval_answers)))
+        self.teacher = teacher
+        self.original = FrozenModel(partial(run.original.load_frozen, run.flags.picked(LoadOptions)))
+        if teacher and run.teacher is run.original:
+            self.original = teacher
+        self.original_answers = self._answers_of(self.original.loaded())
+        keep_originals_outputs(run, self.original)
+        if run.steps:
+            self._free_the_original()
 
     def measure(self) -> tuple[Figures, Figures]:
         """Return the model's figures and the original's."""
         run, documents = self.run, self.run.data.eval
         batches = evaluation_batches(documents, sequence_length(run.flags), run.flags.per_device_eval_batch_size)
-        figures, of_original = self.evaluator.measure(batches, list(documents.by_source))
-        gc.collect()  # FSDP2's reference cycles would keep the original
+        figures, of_original = evaluate(self.model, self.original, batches, list(documents.by_source))
+        self._free_the_original()
         if not self.has_data:  # sampled answers are not ones to expect
             figures.pop("exact", None)
             of_original.pop("exact", None)
@@ -46,8 +51,6 @@ class Evaluation:
 
     def answers(self) -> list[dict[str, str]]:
         """Return both models' greedy answers, and the expected one if the row has one."""
-        if self.questions and not self.original_answers:  # the run resumed after its last evaluation
-            self._load_original()
         decode = partial(decoded, tokenizer=self.run.input.tokenizer)
         shown = []
         texts = zip(self.questions, self.original_answers, self._answers_of(self.model), strict=True)
@@ -56,10 +59,10 @@ class Evaluation:
             shown.append({"prompt": decode(question.prompt), **expected, "original": original, "final": final})
         return shown
 
-    def _load_original(self) -> LanguageModel:
-        original = self.original or self.run.original.load_frozen(self.run.flags.picked(LoadOptions))
-        self.original_answers = self.original_answers or self._answers_of(original)
-        return original
+    def _free_the_original(self) -> None:
+        self.original.reshard()
+        if self.original is not self.teacher:
+            self.original.unload()
 
     def _answers_of(self, model: LanguageModel) -> list[str]:
         if not self.questions:

@@ -1,7 +1,9 @@
 """A run's models: loaded to train or to teach, made to write text, or read for export."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -14,6 +16,7 @@ from ..model.sampling import Sampling, sample_tokens
 from ..model.sharding import LoadOptions, TrainOptions, load_sharded
 from ..quant.custom_rounding import Rounding, check_rounding
 from ..storage.hub import Access, empty_model
+from ..storage.kept_outputs import FrozenModel
 from ..storage.model_folder import open_model
 from ..storage.stage_files import plan_from_json
 from ..system.errors import UserError
@@ -45,9 +48,7 @@ def load_model(run: Run, rounding: Rounding | None = None) -> LanguageModel:
             read = with_dithered_scales(read, plan)
         training = None
         if flags.do_train:
-            training = TrainOptions(
-                flags.scale_learning_rate > 0, bool(flags.gradient_checkpointing), flags.router_loss_weight
-            )
+            training = TrainOptions(flags.scale_learning_rate > 0, flags.recomputed_blocks, flags.router_loss_weight)
         model = load_sharded(empty_model(run.config, run.input.access), plan, read, flags.picked(LoadOptions), training)
     for layer in model.layers.values():
         layer.rounding = rounding
@@ -55,14 +56,16 @@ def load_model(run: Run, rounding: Rounding | None = None) -> LanguageModel:
     return model
 
 
-def load_teacher(run: Run) -> LanguageModel | None:
-    """Load --teacher_model, frozen and sharded. Return None if the run has none."""
+def load_teacher(run: Run) -> Any:
+    """Load --teacher_model, frozen and sharded, to be called as the student is. Return None if the run has none."""
     if not run.teacher:
         return None
+    options = replace(run.flags.picked(LoadOptions), streams_blocks=False)  # every step may need it
+    teacher = FrozenModel(partial(run.teacher.load_frozen, options))
     with run.working():
-        teacher = run.teacher.load_frozen(run.flags.picked(LoadOptions))
+        teacher.loaded()
     if run.teacher is not run.original:  # which has the student's architecture
-        _report_slow_paths(teacher, run.flags.picked(LoadOptions))
+        _report_slow_paths(teacher.loaded(), options)
     return teacher
 
 
@@ -92,7 +95,8 @@ def sample(
     if max_new_tokens < 1 or temperature < 0:
         fix = "Give at least 1 and 0."
         raise UserError(f"sample() got max_new_tokens={max_new_tokens} and temperature={temperature}. {fix}")
-    sampling = Sampling(max_new_tokens, longest, temperature, run.input.stop_tokens, len(run.input.tokenizer))
+    vocabulary = len(run.input.tokenizer)
+    sampling = Sampling(max_new_tokens, longest, temperature, run.input.stop_tokens, vocabulary, is_interruptible=False)
     answers_so_far = list(sample_tokens(model, prompts, sampling, partial(torch.rand, dtype=torch.float64)))
     return answers_so_far[-1] if answers_so_far else []
 

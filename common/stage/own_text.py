@@ -1,20 +1,30 @@
 """Give a run the text that its original writes. The run keeps a copy, since other hardware would sample other text."""
 
 import gc
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
+from ..calibration.sensitivity import SAMPLES_FOR_SENSITIVITY
+from ..data.batches import batches_for_rank
 from ..data.own_prompts import Prompts
-from ..data.own_text import OwnText, write_own_text
+from ..data.own_text import OwnText, Part, parts_of, write_part
 from ..data.selection import Documents
 from ..flags.defaults import calibration_tokens
 from ..flags.settings import Settings
 from ..model.sharding import LoadOptions
+from ..planning.fitting import fit_sampling
+from ..planning.memory import Sizes
 from ..storage.identity import digest_of
+from ..storage.kept_outputs import write_hidden_states
 from ..storage.model_folder import ModelFolder
 from ..system.files import cache_folder, write_text
-from ..system.ranks import on_main
+from ..system.machine import Machine
+from ..system.ranks import gather, on_main, progress_bar, together
+from .frozen import teachers_bytes
 from .provenance import read_data
 from .run import Run
 
@@ -34,46 +44,99 @@ def with_own_text(run: Run) -> Run:
 
     if flags.own_text_share:
         tokens = int(run.data.train.lengths.sum()) if run.teacher else calibration_tokens(flags, run.data)
+        if run.steps:  # a short run reads only a part of its data; twice that part keeps repeats rare
+            in_steps = 2 * run.steps * flags.global_batch_size * flags.model_max_length
+            tokens = min(tokens, max(in_steps, calibration_tokens(flags, run.data)))
         files = _own_text_files(run, {"train": min(own.beside(tokens), own.own_text_size[0])})
         return replace(run, data=replace(run.data, own=documents_in(files["train"])))
     if not has_only_own_text(run):
         return run
 
     # A solver fits its own text much better than any other, so that has little left to teach. It gets its own split.
-    counts = {"train": own.to_train, "eval": own.to_evaluate}
-    will_solve = (
-        run.calibration and run.calibration.solves_codes and not on_main((run.start_folder / "plan.json").exists)
-    )
-    if will_solve and run.steps:
+    has_two_splits = bool(run.calibration and run.calibration.solves_codes and run.steps)
+    counts = {"train": _documents_in_use(run, has_two_splits), "eval": own.to_evaluate}
+    if has_two_splits and not on_main((run.start_folder / "plan.json").exists):
         counts["calibration"] = min(flags.calib_size, own.to_train)
-    files = _own_text_files(run, counts)
+    keeps_states = run.teacher is run.original and teachers_bytes(run) > 0
+    files = _own_text_files(run, counts, keeps_states)
     to_evaluate = [files["eval"]] if "eval" in files else flags.eval_dataset
     data = read_data(flags.having(dataset=[files["train"]], eval_dataset=to_evaluate), run.input)
     if "calibration" in files:
         data = replace(data, calibration=documents_in(files["calibration"]))
-    return replace(run, data=data)
+    folders = [_cache_of(run.original, flags) / f"train-{counts['train']}"] if keeps_states else []
+    return replace(run, data=data, sampled_states=folders)
 
 
-def _own_text_files(run: Run, counts: dict[str, int]) -> dict[str, str]:
+def _documents_in_use(run: Run, calibrates_on_others: bool) -> int:
+    """Count the training documents that the steps or calibration will read. No others are written."""
+    flags = run.flags
+    to_calibrate = (0 if calibrates_on_others else flags.calib_size) + SAMPLES_FOR_SENSITIVITY * bool(flags.target_size)
+    return min(max(run.steps * flags.global_batch_size, to_calibrate), flags.picked(OwnText).to_train)
+
+
+def _own_text_files(run: Run, counts: dict[str, int], keeps_states: bool = False) -> dict[str, str]:
     """Return a JSON Lines file for each split that has documents. The run keeps its own copy, for a resume."""
     kept = {split: run.folder / "own-text" / f"{split}.jsonl" for split in counts if counts[split]}
     missing = on_main(lambda: {split: counts[split] for split in kept if not kept[split].exists()})
-    for split, file in sampled_files(run.original, run.flags, missing).items():
+    for split, file in sampled_files(run.original, run.flags, missing, keeps_states).items():
         on_main(partial(run.output.write_text, f"own-text/{split}.jsonl", on_main(file.read_text)))
     return {split: str(path) for split, path in kept.items()}
 
 
-def sampled_files(source: ModelFolder, flags: Settings, counts: dict[str, int]) -> dict[str, Path]:
-    """Return a file in the cache for each split, with this many documents. The model writes what is missing."""
-    tokenizer, length = source.tokenizer, flags.picked(OwnText).length
-    key = [on_main(lambda: source.identity), source.config.dtype, flags.seed, length, tokenizer.chat_template]
-    cache = cache_folder(flags.cache_dir) / "own-text" / digest_of(key)[:24]
-    cached = {split: cache / f"{split}-{counts[split]}.jsonl" for split in counts}
-    if missing := on_main(lambda: {split: counts[split] for split in counts if not cached[split].exists()}):
-        model = source.load_frozen(flags.picked(LoadOptions))
-        texts = write_own_text(model, Prompts(tokenizer, length), missing, flags.seed)
-        del model
+def _cache_of(source: ModelFolder, flags: Settings) -> Path:
+    length = flags.picked(OwnText).length
+    key = [on_main(lambda: source.identity), source.config.dtype, flags.seed, length, source.tokenizer.chat_template]
+    return cache_folder(flags.cache_dir) / "own-text" / digest_of(key)[:24]
+
+
+def sampled_files(
+    source: ModelFolder, flags: Settings, counts: dict[str, int], keeps_states: bool = False
+) -> dict[str, Path]:
+    """Return a file in the cache for each split, with this many documents. The model writes what is missing.
+
+    `keeps_states` also caches the model's hidden states on the training split, which are a teacher's outputs.
+    """
+    cache = _cache_of(source, flags)
+    files = {split: cache / f"{split}-{count}.jsonl" for split, count in counts.items()}
+    length = flags.picked(OwnText).length
+    fit = on_main(lambda: fit_sampling(Sizes(source.skeleton), length, flags.picked(Machine)))
+    parts = {split: parts_of(split, count, fit.documents) for split, count in counts.items()}
+
+    def file_of(part: Part, suffix: str) -> Path:
+        return files[part.split].with_suffix("") / f"{part.start}-{part.end}.{suffix}"
+
+    def needs_states(part: Part) -> bool:
+        return keeps_states and part.split == "train" and not file_of(part, "safetensors").exists()
+
+    def is_missing(part: Part) -> bool:
+        return needs_states(part) or not (files[part.split].exists() or file_of(part, "jsonl").exists())
+
+    if missing := on_main(lambda: list(filter(is_missing, chain(*parts.values())))):
+        model = source.load_frozen(replace(flags.picked(LoadOptions), streams_blocks=False))
+        prompts = Prompts(source.tokenizer, length)
+        rounds = batches_for_rank(missing, 1)
+        with progress_bar("writing text", len(rounds) * length) as progress:
+            for number, mine in enumerate(rounds, 1):  # each round is stored, so an interrupted run goes on from there
+                part = mine[0] if mine else None
+                text, states = write_part(model, prompts, part, flags.seed, fit.is_gathered, progress)
+                progress.update(number * length - progress.n)  # the prompts' tokens
+                to_keep = [(file_of(each, "safetensors"), states) for each in mine if needs_states(each)]
+                together(partial(_write_each, write_hidden_states, to_keep))
+                texts = [(file_of(each, "jsonl"), its_text) for each, its_text in gather((part, text)) if each]
+                on_main(partial(_write_each, write_text, texts))
+        del model, states, to_keep
         gc.collect()  # FSDP2's reference cycles would keep it
-        for split in missing:
-            on_main(partial(write_text, cached[split], texts[split]))
-    return cached
+
+    def join_parts() -> None:
+        for split, file in files.items():
+            texts = [file_of(part, "jsonl") for part in parts[split]]
+            if all(map(Path.exists, texts)):
+                write_text(file, "".join(map(Path.read_text, texts)))
+
+    on_main(join_parts)
+    return files
+
+
+def _write_each(write: Callable[[Path, Any], None], contents: list[tuple[Path, Any]]) -> None:
+    for file, content in contents:
+        write(file, content)

@@ -1,6 +1,6 @@
 """The Run: everything that is decided about a run before any weights load."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
@@ -35,6 +35,7 @@ class Run:
     settings: dict[str, Any]  # run.json, without the plan
     checkpoint: Path | None = None  # to resume from
     fine_tuned: ModelFolder | None = None  # what is calibrated in place of the input, after --quantize_after
+    sampled_states: Sequence[Path] = ()  # folders with the original's hidden states on the text that it wrote
     metrics: dict[str, Any] = field(default_factory=lambda: {"steps": 0})  # the one thing that the run adds to
 
     @property

@@ -41,7 +41,7 @@ def save(run: Run, model: LanguageModel) -> None:
             run.metrics["quantized"] = sum(layer["parameters"] for layer in eligible if layer["format"]) / total
             on_main(lambda: _describe(run, model.plan, layers, codes_hash, draft))
         # An adapter's checkpoints need start/.
-        on_main(lambda: run.output.remove("own-text/*", *([] if model.plan.adapter else ["start/*"])))
+        on_main(lambda: run.output.remove("own-text/*", "kept/*", *([] if model.plan.adapter else ["start/*"])))
         on_main(lambda: unlock(run.folder))
         if model.plan.masks:
             on_main(lambda: say(layer_table(run.input, layers)))

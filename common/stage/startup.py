@@ -9,7 +9,7 @@ from ..exports.forecast import report_exports
 from ..flags.groups import ModelFlags, digest_of_script
 from ..flags.resuming import check_same_batch, resumed_settings
 from ..flags.settings import Settings, settings_of
-from ..planning.memory import warn_if_disk_is_short
+from ..planning.disk import warn_if_disk_is_short
 from ..reports.model import describe_input
 from ..reports.results import closing_words
 from ..storage.hub import Access
@@ -23,7 +23,8 @@ from .deciding import decide
 from .own_text import with_own_text
 from .provenance import check_finished, check_provenance, provenance
 from .run import Run
-from .summary import describe_dry_run, describe_work, needs_of
+from .sizing import disk_of, fitted
+from .summary import describe_dry_run, describe_work
 
 
 @joined()
@@ -59,10 +60,11 @@ def open_run(flags: ModelFlags, recipe: Any = None, *, towards: str | None = Non
     run = decide(asked, settings, earlier, towards, recipe)
     run.settings["script_sha256"] = script
     say(describe_work(run))
+    run = fitted(run)
     _check_models(run, earlier)
     if settings.dry_run:
         say(describe_dry_run(run))
-        warn_if_disk_is_short(needs_of(run), run.folder)
+        warn_if_disk_is_short(disk_of(run), run.folder)
         return None
 
     with run.working():
@@ -106,7 +108,7 @@ def _claim_folder(run: Run, folder: RunFolder, earlier: dict[str, Any] | None) -
         run.write_settings()
         if checkpoint:
             folder.adopt(checkpoint)
-        warn_if_disk_is_short(needs_of(run), run.folder)
+        warn_if_disk_is_short(disk_of(run), run.folder)
 
     on_main(prepare)
     return run

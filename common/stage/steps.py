@@ -15,21 +15,23 @@ from ..model.language_model import LanguageModel
 from ..model.losses import distillation_loss, label_loss
 from ..reports.log import Log, read_log
 from ..reports.results import add_figures, describe_setback
+from ..storage.kept_outputs import FrozenModel
 from ..system.compiling import compiled_blocks
 from ..system.device import device
 from ..system.errors import UserError
 from ..system.ranks import on_main, say, together, waiting_at_most, world_size
 from ..system.shards import fill
 from ..training.evaluation import Loss
-from ..training.learning_rates import grouped_parameters, typical_quantization_step
+from ..training.learning_rates import Rates, RelativeRates, absolute_rates, grouped_parameters
 from ..training.loop import Checkpoints, Progress, training_steps
 from ..training.optimizers import Optimizers
 from ..training.pruning import update_masks
 from ..training.step import Step
-from .calibrating import starting_weights
+from .calibrating import calibrated_errors, starting_weights
 from .checkpointing import load_best, read_progress, resume_from, save_checkpoint
 from .deciding import training_sequences
 from .evaluating import Evaluation
+from .frozen import keep_teachers_outputs
 from .run import Run
 
 _STEPS_THAT_REPAY_COMPILING = 200
@@ -39,13 +41,16 @@ _WORK_THAT_REPAYS_COMPILING = 5e12  # on a CPU: parameters times one rank's toke
 def parameter_groups(run: Run, model: LanguageModel) -> list[dict[str, Any]]:
     """Group the trained parameters for any torch optimizer. The first group is the blocks' 2-D matrices alone."""
     flags = run.flags
-    quantized_rate = None
-    if flags.cells_a_step and model.plan.weights:
-        quantized_rate = flags.cells_a_step * typical_quantization_step(model)
-    return grouped_parameters(model, flags.learning_rate, flags.scale_learning_rate, flags.weight_decay, quantized_rate)
+    rates = Rates(matrices=flags.learning_rate, vectors=flags.learning_rate, scales=flags.scale_learning_rate)
+    if flags.relative_rates and model.plan.weights:
+        errors = on_main(lambda: list(calibrated_errors(run).values()))
+        rates = absolute_rates(model, RelativeRates(**flags.relative_rates), errors, rates)
+        of_weights = f"{rates.quantized:.2g} for quantized weights, {rates.matrices:.2g} for other matrices"
+        say(f"The peak rates are {of_weights}, {rates.vectors:.2g} for norms and {rates.scales:.2g} for scales.")
+    return grouped_parameters(model, rates, flags.weight_decay)
 
 
-def train(run: Run, model: LanguageModel, loss: Loss | None = None, teacher: LanguageModel | None = None) -> None:
+def train(run: Run, model: LanguageModel, loss: Loss | None = None, teacher: FrozenModel | None = None) -> None:
     """Run the loop of the stock scripts, for one that changes only the loss. With no loss, this only evaluates."""
     betas = (run.flags.adam_beta1, run.flags.adam_beta2)
     optimizer = torch.optim.AdamW(parameter_groups(run, model), betas=betas, eps=run.flags.adam_epsilon, fused=True)
@@ -63,7 +68,7 @@ def steps(
     run: Run,
     model: LanguageModel,
     optimizers: Optimizer | Optimizers,
-    teacher: LanguageModel | None = None,
+    teacher: FrozenModel | None = None,
     loss: Loss | None = None,
 ) -> Iterator[Step]:
     """Yield the steps that are left. Between them, set the rates, hold the masks, evaluate, log and save.
@@ -81,14 +86,18 @@ def steps(
     else:  # a second phase goes on with the first one's rows, and has a start of its own
         progress = replace(progress, evaluated_step=-1, evaluations={})
     checkpoints = Checkpoints(partial(save_checkpoint, run, model, optimizers, progress), resume)
-    evaluation = Evaluation(run, model, teacher, _objective(run, model, teacher, loss) if training.steps else None)
+    objective = _objective(run, model, teacher, loss) if training.steps else None
+    with run.working(), waiting_at_most(flags.ddp_timeout):
+        evaluation = Evaluation(run, model, teacher, objective) if flags.do_eval else None
+        if teacher and training.steps:
+            keep_teachers_outputs(run, teacher)
     blocks = _blocks_to_compile(run, model, teacher) if training.steps else []
     sequences = training_sequences(flags, run.data)(progress.position)
     data = ((position, batches_for_rank(each, flags.per_device_train_batch_size)) for position, each in sequences)
     datasets = list(run.data.eval.by_source) if flags.dataset or flags.eval_dataset else []
 
     with run.working(), closing(Log(run.output, flags.report_to, run.settings, progress.step or -1)) as log:
-        evaluate = evaluation.measure if flags.do_eval else None
+        evaluate = evaluation.measure if evaluation else None
         loop = training_steps(model, optimizers, data, training, progress, log.write, evaluate, checkpoints)
         try:
             while True:
@@ -106,14 +115,14 @@ def steps(
             run.metrics.update(steps=progress.step, tokens_per_second=progress.tokens_per_second)
             for moment in ("original", "start") if progress.evaluations else []:
                 add_figures(run.metrics, moment, progress.evaluations[moment], datasets)
-        if flags.do_eval and not training.pause_at:
+        if evaluation and not training.pause_at:
             ending = _choose_final_weights(run, model, progress, checkpoints)
             add_figures(run.metrics, "final", progress.evaluations[ending], datasets)
             if answers := evaluation.answers():
                 run.metrics["answers"] = answers
 
 
-def _objective(run: Run, model: LanguageModel, teacher: LanguageModel | None, loss: Loss | None) -> Loss:
+def _objective(run: Run, model: LanguageModel, teacher: FrozenModel | None, loss: Loss | None) -> Loss:
     """Return the loss by which the run is judged on its evaluation data."""
     if loss and run.flags.keep_columns and run.flags.do_eval and not run.data.eval[0].columns:
         say("--keep_columns does not reach --eval_dataset, so the run is not judged by the script's own loss.")
@@ -156,10 +165,11 @@ def _choose_final_weights(run: Run, model: LanguageModel, progress: Progress, ch
     return "start"
 
 
-def _blocks_to_compile(run: Run, model: LanguageModel, teacher: LanguageModel | None) -> list[torch.nn.Module]:
+def _blocks_to_compile(run: Run, model: LanguageModel, teacher: FrozenModel | None) -> list[torch.nn.Module]:
     reason = _why_eager(run, model)
     say(f"The blocks are not compiled: {reason}." if reason else "The blocks are compiled.")
-    compiled = [each for each in (model, teacher) if each and not _why_eager(run, each)]
+    models = [model, teacher.loaded()] if teacher and teacher.is_loaded else [model]
+    compiled = [each for each in models if not _why_eager(run, each)]
     return [block for each in compiled for block in find_blocks(each.model)[1]]
 
 

@@ -2,13 +2,9 @@
 
 from ..data.own_text import OwnText
 from ..data.selection import describe_document
-from ..flags.defaults import calibration_tokens
-from ..planning.memory import MemoryOptions, Needs, Workload, describe_needs, estimate
-from ..system.device import device, kind_of
-from ..system.ranks import world_size
-from .deciding import sequence_length
 from .own_text import has_only_own_text
 from .run import Run
+from .sizing import describe_needs
 
 _TOWARDS = {"labels": "the labels", "teacher": "the teacher", "original": "the original"}
 
@@ -48,35 +44,21 @@ def _describe_training(run: Run) -> str:
     flags = run.flags
     aim = f" towards {_TOWARDS[run.settings['towards']]}" if run.settings["towards"] else ""
     steps = f"{run.steps} steps of {flags.global_batch_size} sequences, {run.training.steps_per_epoch} to an epoch"
-    rates = f"{flags.learning_rate:g}"
-    if flags.cells_a_step:
-        rates += f", {flags.cells_a_step:.2g} of a quantization step for quantized weights"
-    if run.plan.is_quantized:
+    rates = f"The peak rate is {flags.learning_rate:g}"
+    if flags.relative_rates:
+        rates = "The rates follow from what calibration lost"
+    elif run.plan.is_quantized:
         rates += f", and {flags.scale_learning_rate:g} for the scales"
     warm_up = f" It warms up for {run.training.warmup_steps} steps." if run.training.warmup_steps else ""
     ending = " It ends on its best weights." if run.training.keeps_best else ""
     if flags.quantize_after:
         ending = f" It trains unquantized, and calibrates at step {flags.quantize_after} (--quantize_after).{ending}"
-    return f"Training{aim}: {steps}. The peak rate is {rates}.{warm_up}{ending}"
+    return f"Training{aim}: {steps}. {rates}.{warm_up}{ending}"
 
 
 def describe_dry_run(run: Run) -> str:
     lines = []
     if documents := run.data.for_calibration:
         lines.append(f"\nThe first row:\n{describe_document(documents[0], run.input.tokenizer)}\n")
-    lines.append(describe_needs(needs_of(run), run.flags.picked(MemoryOptions), run.flags.shard_size or world_size()))
+    lines.append(describe_needs(run))
     return "\n".join([*lines, "That was --dry_run: no weights were loaded, and nothing was written to --output_dir."])
-
-
-def needs_of(run: Run) -> Needs:
-    flags = run.flags
-    longest = int(run.data.train.lengths.max()) if flags.dataset else flags.picked(OwnText).length
-    batch_size = flags.per_device_train_batch_size if flags.do_train else flags.per_device_eval_batch_size
-    to_calibrate = 0
-    if run.calibration:
-        with_own_text = round(calibration_tokens(flags, run.data) / (1 - (flags.own_text_share or 0)))
-        to_calibrate = with_own_text if run.calibration.reads_data(run.plan) else 1
-    batch_tokens = batch_size * (sequence_length(flags) or longest)
-    work = Workload(flags.shard_size or world_size(), batch_tokens, to_calibrate, run.steps, kind_of(device()))
-    teacher = run.teacher.skeleton if run.teacher else None
-    return estimate(run.input.skeleton, teacher, run.plan, flags.picked(MemoryOptions), work)

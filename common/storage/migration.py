@@ -39,7 +39,7 @@ def read_settings(file: Path) -> dict[str, Any]:
     """Read a run.json. Version 1 stored its plan only once calibration was over, so that may be None."""
     settings = read_json(file)
     if not (_is_old(settings) and "script" in settings):
-        return settings
+        return _with_relative_rates(settings) if "cells_a_step" in settings else settings
     plan, start = None, file.parent / "start/plan.json"
     for path in [start] if start.exists() else file.parent.glob("checkpoint-*/checkpoint.json"):
         with suppress(UserError):
@@ -53,7 +53,13 @@ def _settings(old: dict[str, Any]) -> dict[str, Any]:
     added = {"identities": identities or {"input": {_ROWS: old.get("input_fingerprint")}}, "data": data}
     added |= {"format_version": FORMAT_VERSION, "casts_kv": False, "teacher_revision": None, "named_files": {}}
     added |= {"script_sha256": None, "towards": None, "unresolved": old["unresolved"] | {"quantize_after": None}}
-    return _UNSTATED | old | added
+    return _with_relative_rates(_UNSTATED | old | added)
+
+
+def _with_relative_rates(old: dict[str, Any]) -> dict[str, Any]:
+    """Only quantized weights had a rate of their own, `cells_a_step`, which did not depend on calibration's error."""
+    rates = old["cells_a_step"] and {"quantized": old["cells_a_step"], "error": 1.0}
+    return {name: value for name, value in old.items() if name != "cells_a_step"} | {"relative_rates": rates}
 
 
 def read_record(file: Path) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """A model on disk: a transformers model, a peft adapter, a finished stage or a checkpoint, all opened the same way."""
 
 import copy
+import statistics
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -71,6 +72,11 @@ class ModelFolder:
     @cached_property
     def projections(self) -> dict[str, LayerInfo]:
         return {name: info for name, info in self.layer_infos.items() if info.role == "projection"}
+
+    @property
+    def width(self) -> int:
+        """The hidden size, which is the number of inputs that most projections have."""
+        return statistics.mode(info.shape[-1] for info in self.projections.values())
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -248,6 +254,7 @@ def open_model(
     elif (folder / "run.json").exists() and "unresolved" in read_json(folder / "run.json"):
         newest = [f", or give a checkpoint such as {path}" for path in list_checkpoints(folder).values()][-1:]
         raise UserError(f"{flag} {name} is an unfinished run. Run its command again to finish it{''.join(newest)}.")
+    access = replace(access, bf16=record["dtype"] == "bfloat16")  # its original and its teacher are opened with this
     config = hub.read_config(folder, access)
     packed = [vars(part).pop("quantization_config", None) for part in _with_its_parts(config)]
     packing = next((read_packing(folder, settings) for settings in packed if settings), None)

@@ -18,7 +18,7 @@ from ..quant.formats import Spec
 from ..quant.packing import pack, stored_codes, to_fields
 from ..quant.plan import Adapter, LayerInfo, Plan, Reader
 from ..quant.quantizers import dequantize, expand_scales, learned_scale
-from ..system.ranks import on_main
+from ..system.ranks import on_main, progress_bar
 from .layout import Layout
 from .tensor_files import TensorWriter
 
@@ -83,9 +83,11 @@ def write_stage_tensors(
         module, _, key = name.rpartition(".")
         if key not in TRAINING_ONLY:
             by_module.setdefault(module, []).append(name)
-    for module, names in by_module.items():
-        tensors = {name: read(name).to(dtype) if model.tensors[name].requires_grad else read(name) for name in names}
-        on_main(partial(write, module, tensors))
+    with progress_bar("saving", len(by_module), delay=5) as progress:
+        for module, names in by_module.items():
+            tensors = {key: read(key).to(dtype) if model.tensors[key].requires_grad else read(key) for key in names}
+            on_main(partial(write, module, tensors))
+            progress.update()
     on_main(finish)
     return combined_digest({name: each.pop("digest") for name, each in layers.items() if each["format"]}), layers
 

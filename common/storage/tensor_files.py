@@ -87,7 +87,7 @@ def weight_files(folder: Path) -> list[Path]:
 def write_file(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> None:
     """Write a safetensors file, which appears whole or not at all."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_suffix(".partial")
+    draft = path.with_suffix(f".{os.getpid()}.partial")  # jobs may share a cache
     draft.touch()
     mode = draft.stat().st_mode  # safetensors would leave the file readable by its owner alone
     try:
@@ -104,7 +104,7 @@ class TensorWriter:
     """Writes model.safetensors, or numbered files and their index, holding one small file's tensors at most."""
 
     def __init__(self, folder: Path, total_bytes: int) -> None:
-        self.folder, self.file_bytes = folder, max(total_bytes // 32, 128 << 20)
+        self.folder, self.file_bytes = folder, min(max(total_bytes // 32, 128 << 20), 1 << 30)
         self.waiting: dict[str, Tensor] = {}
         self.waiting_bytes = self.total_bytes = 0
         self.files: list[list[str]] = []

@@ -43,6 +43,8 @@ def take_device() -> str:
     if not kind:
         reuse_freed_memory()
         return "gloo"
+    # cuDNN's attention builds a plan for each new shape, and sampling, calibration and padded batches have many.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     torch.accelerator.set_device_index(int(os.environ.get("LOCAL_RANK", 0)) % torch.accelerator.device_count())
     return f"cpu:gloo,{kind}:{dist.get_default_backend_for_device(kind)}"
 
@@ -75,6 +77,18 @@ def deterministic() -> Iterator[None]:
 def upload(values: Any) -> Tensor:
     """Copy values to this rank's device, without waiting for the work that the device has queued."""
     return torch.as_tensor(values).to(device(), non_blocking=True)
+
+
+def device_memory() -> int:
+    """Return the memory of this rank's device, in bytes. Ranks on a CPU share their machine's."""
+    if device().type == "cpu":
+        return host_memory()
+    return torch.get_device_module(device()).get_device_properties(device()).total_memory
+
+
+def host_memory() -> int:
+    """Return this rank's share of its machine's memory, in bytes."""
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // int(os.getenv("LOCAL_WORLD_SIZE", 1))
 
 
 def peak_bytes() -> int:

@@ -39,7 +39,8 @@ _RANK_FAILED = "another rank failed or was killed. Run the same command to go on
 _OUT_OF_MEMORY = (
     "out of memory. Lower --per_device_train_batch_size (and raise --gradient_accumulation_steps), "
     "--per_device_eval_batch_size, --model_max_length or --calib_size; or use --gradient_checkpointing, --lora, "
-    "--lora --compress, --cpu_offload, or more ranks. --dry_run estimates what a run needs."
+    "--lora --compress, --cpu_offload, or more GPUs. If another program shares the GPU, say what is left with "
+    "--device_memory."
 )
 
 
@@ -141,8 +142,9 @@ def warn(text: str) -> None:
     say(f"warning: {text}", sys.stderr)
 
 
-def progress_bar(label: str, total: int, done: int = 0, shown: bool = True) -> tqdm:
-    options: dict[str, Any] = {"leave": False}
+def progress_bar(label: str, total: int, done: int = 0, shown: bool = True, delay: float = 0) -> tqdm:
+    """Show a phase's progress and the time that is left, unless it ends within `delay` seconds."""
+    options: dict[str, Any] = {"leave": False, "delay": delay}
     if not sys.stderr.isatty():  # a job's log keeps every refresh, so it gets few, a line each
         count = "{n_fmt}/{total_fmt} [{elapsed}<{remaining}" if total else "{n_fmt} [{elapsed}"
         line = "{desc}: " + count + "{postfix}]\n"
@@ -202,6 +204,10 @@ def stop_requested() -> bool:
 def stop_if_requested() -> None:
     if stop_requested():
         raise Interrupted
+
+
+def is_stop_requested_here() -> bool:
+    return bool(_stop_signal)
 
 
 def stop_alone_if_requested() -> None:

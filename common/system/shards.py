@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 from .device import device
-from .ranks import rank, stop_alone_if_requested, world_size
+from .ranks import progress_bar, rank, stop_alone_if_requested, world_size
 
 
 @cache
@@ -65,11 +65,18 @@ def allocate(parameter: Any, where: torch.device) -> None:
     torch.utils.swap_tensors(parameter, nn.Parameter(sharded, parameter.requires_grad))
 
 
+def move_buffers(model: nn.Module) -> None:
+    """Move a model's buffers to the device, and leave its parameters where they are."""
+    for buffer in model.buffers():
+        torch.utils.swap_tensors(buffer, buffer.to(device(), copy=True))
+
+
 def fill(tensors: dict[str, Tensor], read: Callable[[str], Tensor]) -> None:
-    with torch.no_grad():
+    with torch.no_grad(), progress_bar("loading", len(tensors), delay=5) as progress:
         for name, tensor in tensors.items():
             stop_alone_if_requested()
             local(tensor).copy_(my_rows(read(name), tensor) if isinstance(tensor, DTensor) else read(name))
+            progress.update()
 
 
 def shards_to_save(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -15,6 +15,13 @@ def parse_size(text: str, flag: str = "--target_size") -> int:
     return int(float(found[1]) * _UNITS[found[2]])
 
 
+def roughly(count: float) -> str:
+    """Write an amount of memory or disk to three digits, such as 24.3 GB."""
+    unit = next((unit for unit in ("TB", "GB", "MB") if count >= 0.9995 * _UNITS[unit]), "KB")
+    amount = count / _UNITS[unit]
+    return f"{amount:.3g} {unit}" if amount < 999 else f"{amount:,.0f} {unit}"
+
+
 def as_size(count: int) -> str:
     """Write a size rounded up, so that the smallest size that a message names is itself possible."""
     unit = "GB" if count >= 10**9 else "MB" if count >= 10**6 else "KB"

@@ -1,7 +1,7 @@
 """Measure the loss, the KL from the original and the share of exact answers, over all the data and each data set."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -12,14 +12,12 @@ from torch import Tensor
 from ..model.batch import IGNORED, Batch, Document
 from ..model.language_model import LanguageModel, Output
 from ..model.losses import for_each_label, forward_kl
-from ..system.device import device, upload
 from ..system.ranks import gather, progress_bar, stop_if_requested, sum_over_ranks
 
 Figures = dict[str, float]
 # Returns this batch's share of the step's "loss", and of any other terms to log. Shares are summed over batches and
 # ranks, so divide by batch.step_tokens or batch.step_labels, and not by the batch's own size.
 Loss = Callable[[Batch], dict[str, Tensor]]
-_BYTES_OF_KEPT_OUTPUTS = 8 << 30  # on one rank
 LOSS, ORIGINAL_LOSS, KL, AGREES, IS_RIGHT, ORIGINAL_IS_RIGHT = range(6)  # what is measured of each token
 _NO_TOKENS = torch.zeros(0, 6)
 
@@ -33,49 +31,14 @@ def perplexity(loss: float) -> float:
     return math.inf if loss > 700 else math.exp(loss)
 
 
-class Evaluator:
-    """Compares a model with its original. That runs once, and its last hidden states stay on the host if they fit."""
-
-    def __init__(self, model: LanguageModel, load_original: Callable[[], LanguageModel], tokens_to_keep: float | None):
-        """Wrap the model.
-
-        `tokens_to_keep` is a rank's share of the evaluation data, or None if there will be no second evaluation.
-        """
-        self.model = model
-        self.load_original = load_original
-        self.tokens_to_keep = tokens_to_keep
-        self.kept: list[Output] = []
-
-    def measure(self, batches: Sequence[Batch], sources: Sequence[str]) -> tuple[Figures, Figures]:
-        """Return the model's figures and the original's. Every rank must give the same number of batches.
-
-        Of several sources, each has its own figures too, as "<source>/kl" and so on.
-        """
-        if self.kept:
-            head = self.kept[0].head.to(device())
-            return _evaluate(
-                self.model, batches, (Output(upload(each.hidden), head, []) for each in self.kept), sources
-            )
-        original = self.load_original()
-        try:
-            return _evaluate(self.model, batches, self._outputs_of(original, batches), sources)
-        finally:
-            original.reshard()
-
-    def _outputs_of(self, original: LanguageModel, batches: Sequence[Batch]) -> Iterator[Output]:
-        for batch in batches:
-            output = original(batch)
-            bytes_to_keep = math.inf if self.tokens_to_keep is None else self.tokens_to_keep * output.hidden[0].nbytes
-            if bytes_to_keep < _BYTES_OF_KEPT_OUTPUTS:
-                head = self.kept[0].head if self.kept else output.head.to("cpu")
-                self.kept.append(Output(output.hidden.cpu(), head, []))
-            yield output
-
-
-def _evaluate(
-    model: LanguageModel, batches: Sequence[Batch], original_outputs: Iterable[Output], sources: Sequence[str]
+def evaluate(
+    model: LanguageModel, original: Callable[[Batch], Output], batches: Sequence[Batch], sources: Sequence[str]
 ) -> tuple[Figures, Figures]:
-    measured = measure_documents(model, batches, original_outputs)
+    """Return the model's figures and the original's. Every rank must give the same number of batches.
+
+    Of several sources, each has its own figures too, as "<source>/kl" and so on.
+    """
+    measured = measure_documents(model, batches, map(original, batches))
     figures, of_original = _figures(measured)
     for source in sources if len(sources) > 1 else []:
         its_own = [each for each in measured if each.document.source == source]

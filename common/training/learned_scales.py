@@ -10,9 +10,10 @@ LSQ remains where the weights are frozen, as under LoRA, and for scales per tens
 """
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from itertools import chain
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,15 +27,10 @@ from ..system.shards import local, whole
 
 
 class _Layer(NamedTuple):
-    spec: Spec
     weight: Tensor  # sharded, [..., N, K]
     log_scale: Tensor  # sharded, [..., N, groups]
     scale: Tensor  # this rank's shard
-    global_scale: Tensor | None
-
-    def rounded_scale(self) -> Tensor:
-        """Return this rank's shard of the scale that the forward pass uses."""
-        return learned_scale(self.scale, local(self.log_scale).to(self.scale.dtype), self.spec, self.global_scale)
+    global_scale: Tensor | None  # expanded to that shard's shape
 
 
 class WeightRescaler:
@@ -44,7 +40,7 @@ class WeightRescaler:
     """
 
     def __init__(self, model: LanguageModel) -> None:
-        self.layers: list[_Layer] = []
+        self.by_spec: dict[Spec, list[_Layer]] = {}
         for name, layer in model.layers.items():
             if not (layer.spec and layer.spec.scales_within_rows and f"{name}.log_scale" in model.tensors):
                 continue
@@ -53,8 +49,10 @@ class WeightRescaler:
             global_scale = model.tensors.get(f"{name}.global_scale")
             if global_scale is not None:  # there is one for each expert, or else one for all rows
                 global_scale = local(global_scale) if global_scale.ndim == 3 else whole(global_scale).to(scale.device)
+                global_scale = global_scale.expand_as(scale).contiguous()
             if weight.requires_grad and local(weight).numel():
-                self.layers.append(_Layer(layer.spec, weight, model.tensors[f"{name}.log_scale"], scale, global_scale))
+                found = _Layer(weight, model.tensors[f"{name}.log_scale"], scale, global_scale)
+                self.by_spec.setdefault(layer.spec, []).append(found)
 
     @torch.no_grad()
     def complete_gradients(self) -> None:
@@ -62,7 +60,7 @@ class WeightRescaler:
 
         Raising log_scale by t multiplies a weight w by exp(t), so that adds the group's sum of w * dL/dw.
         """
-        for layer in self.layers:
+        for layer in chain(*self.by_spec.values()):
             if layer.weight.grad is None or layer.log_scale.grad is None:
                 continue
             weights = local(layer.weight).view(layer.scale.numel(), -1)  # [groups, group_size]
@@ -72,13 +70,26 @@ class WeightRescaler:
     @contextmanager
     def following_scales(self) -> Iterator[None]:
         """Rescale the weights at the end of this block, even if the script leaves its loop from within it."""
-        before = [layer.rounded_scale() for layer in self.layers]
+        before = {spec: _rounded_scales(spec, layers) for spec, layers in self.by_spec.items()}
         try:
             yield
         finally:
-            for layer, old_scale in zip(self.layers, before, strict=True):
-                ratio = (layer.rounded_scale() / old_scale).view(-1, 1)  # [groups, 1]
-                local(layer.weight).view(len(ratio), -1).mul_(ratio)
+            for spec, layers in self.by_spec.items():
+                ratios = _rounded_scales(spec, layers).float() / before[spec]
+                for layer, ratio in zip(layers, ratios.split([each.scale.numel() for each in layers]), strict=True):
+                    local(layer.weight).view(len(ratio), -1).mul_(ratio[:, None])
+
+
+def _rounded_scales(spec: Spec, layers: list[_Layer]) -> Tensor:
+    """Return the scales that the forward pass uses, as one vector. Layer by layer, a GPU would wait for launches."""
+
+    def joined(tensors: Iterable[Any]) -> Tensor:
+        return torch.cat([local(tensor).flatten() for tensor in tensors])
+
+    scales = joined(layer.scale for layer in layers)
+    log_scales = joined(layer.log_scale for layer in layers).to(scales.dtype)
+    global_scales = None if layers[0].global_scale is None else joined(layer.global_scale for layer in layers)
+    return run_fused(learned_scale, scales, log_scales, spec, global_scales).to(scales.dtype)
 
 
 def _dot(one: Tensor, other: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """The training loop: all that lies between one step and the next. What happens within a step is the script's.
 
-Before a step, the loop evaluates and saves if either is due, and stops if a signal asked it to. After a step, it holds
-the masks and logs. All its state is in one `Progress`, which a checkpoint stores.
+Before a step, the loop evaluates and saves if either is due, and stops if a signal asked it to. After a step, it
+updates the masks and logs. All its state is in one `Progress`, which a checkpoint stores.
 """
 
 import time
@@ -123,7 +123,7 @@ def training_steps(
             if is_pausing or progress.step >= training.steps:
                 return
 
-            # The script takes the step, and then the pruned weights go back to zero.
+            # The script takes the step.
             began = time.monotonic()
             progress.position, sequences_by_batch = next(data)
             with maker.step(progress.step + 1, sequences_by_batch) as step:

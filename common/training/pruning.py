@@ -1,4 +1,7 @@
-"""Masks during training: hold the zeros after every step, and prune further on a schedule (Zhu and Gupta, 2017)."""
+"""Masks that change during training: prune further on a schedule (Zhu and Gupta, 2017), or hold zeros for a while.
+
+The forward pass and saving both apply a layer's mask, so what a master weight holds under it never counts.
+"""
 
 import math
 from collections.abc import Sequence
@@ -40,7 +43,7 @@ class MaskSchedule:
 
 @torch.no_grad()
 def update_masks(model: LanguageModel, schedule: MaskSchedule, step: int, is_last: bool = False) -> None:
-    """Prune further if that is due, and set the pruned weights to zero. It keeps no state for a resume to restore."""
+    """Change the masks if that is due. It keeps no state for a resume to restore."""
     masks = {name: model.tensors[f"{name}.mask"] for name in model.plan.masks}
     fraction = schedule.fraction_due(step)
     if schedule.sparsity and fraction:
@@ -54,13 +57,14 @@ def update_masks(model: LanguageModel, schedule: MaskSchedule, step: int, is_las
         if step == schedule.hold_from:
             local(masks[name]).copy_(my_rows(_whole_weight(model, name) != 0, masks[name]))
         elif step < schedule.hold_from or (step >= schedule.hold_until and not is_last):
-            local(masks[name]).fill_(1)
+            _lift_mask(model.tensors[f"{name}.weight"], masks[name])
 
-    # A pruned weight gets no gradient, but momentum, or an optimizer that mixes a matrix, would still move it.
-    for name, mask in masks.items():
-        weight = model.tensors[f"{name}.weight"]
-        if weight.requires_grad:
-            local(weight).mul_(local(mask))
+
+def _lift_mask(weight: Tensor, mask: Tensor) -> None:
+    """Let the pruned weights train again, from zero. Under its mask, momentum or Muon may have moved a weight."""
+    if weight.requires_grad:
+        local(weight).mul_(local(mask))
+    local(mask).fill_(1)
 
 
 def _whole_weight(model: LanguageModel, name: str) -> Tensor:

@@ -1,11 +1,12 @@
 import json
+import re
 import shutil
 
 import pytest
 import tiny
 import torch
-from running import metrics
-from stages import differing, export, plain_loss, stage, tensors
+from running import metrics, run
+from stages import arguments, copy_of, differing, export, plain_loss, stage, tensors
 from transformers import AutoModelForCausalLM
 
 
@@ -77,3 +78,23 @@ def test_a_rule_that_names_a_spared_layer_quantizes_it(family, named, text, scor
     coarse = [name for name, weight in served.named_parameters() if weight.ndim == 2 and len(weight[1].unique()) <= 8]
     assert coarse and all(name.removesuffix(".weight").endswith(named[0].lstrip("*")) for name in coarse)
     assert plain_loss(served, scored_rows) == pytest.approx(metrics(tmp_path / "out")["final"]["loss"], rel=1e-3)
+
+
+@pytest.mark.parametrize("scheme", ["INT4_W", "NVFP4_W_NVFP4_A"])
+def test_experts_whose_hessians_do_not_fit_together_are_solved_a_few_at_a_time(scheme, much_text, tmp_path):
+    model = tiny.make_model(tmp_path / "model", "qwen3_moe", num_experts=8, num_hidden_layers=1)
+    flags = ("--quant_cfg", scheme, "--calib_algorithm", "gptq", "--calib_size", 64)
+    room_for_three = """import sys, common.calibration.observers as observers
+observers._BYTES_OF_EXPERTS_HESSIANS = 3 * 8 * 64**2
+def note(frame, what, _):
+    if (frame.f_code.co_name, what) == ("factorize", "call"):
+        print("hessians", frame.f_locals["hessian"].numel() // 64**2)
+sys.setprofile(note)
+"""
+    mine = copy_of("calibrate.py", tmp_path, ("import common\n", "import common\n" + room_for_three))
+    said = run(mine, *arguments(model, much_text, tmp_path / "in-turn", *flags), ranks=2).stdout
+    assert max(map(int, re.findall(r"hessians (\d+)", said))) == 2
+    stage("calibrate", model, much_text, tmp_path / "at-once", *flags)
+    # The last projection then sees its inputs through the quantized first one.
+    assert all("down_proj" in name for name in differing(tmp_path / "in-turn", tmp_path / "at-once"))
+    assert metrics(tmp_path / "in-turn")["final"]["kl"] < 1.15 * metrics(tmp_path / "at-once")["final"]["kl"]

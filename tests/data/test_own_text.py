@@ -128,3 +128,52 @@ def test_one_data_set_is_widened_by_default(script, sets, flags, is_mixed, llama
 def test_a_share_that_cannot_be_used_is_refused(script, flags, words, llama, text, tmp_path):
     result = stage(script, llama, text, tmp_path / "out", "--quant_cfg", "INT4_W", "--own_text_share", *flags, ok=False)
     assert_refused(result, "--own_text_share", words)
+
+
+def rows_in_cache(folder):
+    return {file.stem: len(file.read_text().splitlines()) for file in folder.glob("nanoqat/own-text/*/*.jsonl")}
+
+
+def test_only_the_rows_that_will_be_read_are_written(llama, tmp_path):
+    flags = ("--quant_cfg", "INT4_W", "--calib_algorithm", "mse", "--do_eval", "false", "--cache_dir", tmp_path)
+    stage("calibrate", llama, None, tmp_path / "calibrated", *flags)
+    stage("qad", llama, None, tmp_path / "trained", *flags, "--max_steps", 5)
+    assert rows_in_cache(tmp_path) == {"train-16": 16, "train-20": 20}
+
+
+def test_interrupted_writing_goes_on_and_gives_the_same_text(llama, tmp_path):
+    flags = ("--quant_cfg", "INT4_W", "--calib_algorithm", "mse", "--do_eval", "false", "--train_size", 256)
+    flags += ("--calib_size", 256, "--model_max_length", 64)
+    stage("calibrate", llama, None, tmp_path / "whole", *flags, "--cache_dir", tmp_path / "one", ranks=2)
+    flags += ("--cache_dir", tmp_path / "other")
+    job = start("calibrate", llama, None, tmp_path / "killed", *flags)
+    job.wait_until(lambda: any(tmp_path.glob("other/**/0-64.jsonl")))
+    job.kill()
+    [first] = tmp_path.glob("other/**/0-64.jsonl")
+    written_at = first.stat().st_mtime_ns
+    assert not rows_in_cache(tmp_path / "other")
+    stage("calibrate", llama, None, tmp_path / "killed", *flags)
+    one, other = (file.read_text() for file in tmp_path.glob("*/nanoqat/own-text/*/train-256.jsonl"))
+    assert one == other and first.stat().st_mtime_ns == written_at
+
+
+def test_ranks_that_hold_the_whole_model_exchange_nothing_for_a_token(llama, tmp_path):
+    watch = """import sys
+def note(frame, what, _):
+    if what == "call" and frame.f_code.co_name in ("all_reduce", "all_gather_object", "foreach_all_gather"):
+        print("collective")
+sys.setprofile(note)
+"""
+    mine = copy_of(
+        "calibrate.py",
+        tmp_path,
+        ("import common\n", "import common\n" + watch),
+        ("        common.calibrate(run)", "        return"),
+    )
+    counts = []
+    for length in (8, 32):
+        flags = ("--quant_cfg", "INT4_W", "--model_max_length", length, "--cache_dir", tmp_path)
+        counts.append(
+            run(mine, *arguments(llama, None, tmp_path / str(length), *flags), ranks=2).stdout.count("collective")
+        )
+    assert counts[0] == counts[1] > 0

@@ -3,7 +3,9 @@
 import random
 
 import pytest
+import tiny
 import torch
+from stages import stage
 
 from common.model.attention_kernels import Boundaries, attend_by_kernel, attend_in_pieces
 from common.model.matmul import linear
@@ -52,3 +54,10 @@ def test_a_grouped_product_of_any_widths_with_idle_experts(seed):
     assert_same_with_gradients(
         linear(x, weight, expert_ends=torch.tensor(counts).cumsum(0).int()), expected, [x, weight]
     )
+
+
+def test_rounding_noise_in_4_bit_activations_does_not_pass_for_a_leak(text, tmp_path):
+    model = tiny.make_model(tmp_path / "model", num_hidden_layers=12)
+    flags = ("--quant_cfg", "NVFP4_W_NVFP4_A_FP8_KV", "--calib_algorithm", "max", "--do_eval", "false")
+    said = stage("calibrate", model, text, tmp_path / "out", *flags).stdout
+    assert "mask of its own" not in said and "would see each other" not in said

@@ -52,7 +52,7 @@ def experts(weight, inputs=None):
 )
 def test_only_schemes_without_a_kernel_are_warned_about(weight, inputs, dense, in_experts):
     for layers, served in ((block(weight, inputs), dense), (experts(weight, inputs), in_experts)):
-        warnings = [text for text in engines.warnings_for(layers) if not text.startswith("SGLang")]
+        warnings = engines.warnings_for(layers)
         assert len(warnings) == (0 if served else 1)
         assert served or ("no GPU kernel" in warnings[0] and f"and {len(layers) - 1} more" in warnings[0])
 
@@ -115,16 +115,3 @@ def test_the_serve_command_has_the_flags_that_the_scheme_needs():
     words = shlex.split(engines.vllm_command("it's $mine", block(INT4), adapter_rank=24))
     assert words[2:6] == ["it's $mine", "--enable-lora", "--max-lora-rank", "32"]
     assert words[-1] == "trained=it's $mine/adapter_model"
-
-
-@pytest.mark.parametrize(
-    ("weight", "inputs", "is_refused"),
-    [
-        (INT4, None, False),
-        (INT8, INT8_TOKEN, False),
-        (INT4, INT8_TOKEN, True),
-        (Spec("INT3", "group", 128), None, True),
-    ],
-)
-def test_what_sglang_refuses_is_said(weight, inputs, is_refused):
-    assert any("SGLang refuses" in text for text in engines.warnings_for(block(weight, inputs))) == is_refused

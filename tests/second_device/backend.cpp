@@ -1,5 +1,5 @@
 // An accelerator for torch that computes on the CPU. Like a GPU it refuses operators that mix devices, and it counts
-// the moments at which the host would have to wait for it.
+// the moments at which the host would have to wait for it, and its peak memory.
 #include <ATen/EmptyTensor.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <ATen/native/CPUFallback.h>
@@ -11,20 +11,23 @@
 #include <c10/core/CPUAllocator.h>
 #include <torch/library.h>
 
+#include <atomic>
 #include <set>
 
 using namespace at;
 using std::optional;
 
-long waits = 0;
+long waits = 0, peak_bytes = 0;
+static std::atomic<long> live_bytes = 0;
 static thread_local bool computing = false;
 static const Device DEVICE(kPrivateUse1, 0);
 static const DispatchKeySet KEYS(DispatchKey::PrivateUse1);
 
 static struct : Allocator {
   DataPtr allocate(size_t size) override {
-    void* data = size ? aligned_alloc(64, (size + 63) / 64 * 64) : nullptr;
-    return {data, data, free, DEVICE};
+    long* block = (long*)aligned_alloc(64, (size + 127) / 64 * 64);  // its first 64 bytes hold the size
+    peak_bytes = std::max(peak_bytes, live_bytes += *block = size);
+    return {size ? block + 8 : nullptr, block, [](void* block) { live_bytes -= *(long*)block, free(block); }, DEVICE};
   }
   void copy_data(void* to, const void* from, size_t size) const override { memcpy(to, from, size); }
 } memory;

@@ -152,7 +152,9 @@ def test_a_dry_run_describes_the_run_and_writes_nothing(llama, tmp_path):
 
 
 def test_running_out_of_memory_names_the_flags_that_help(llama, text, tmp_path):
-    result = stage("qat", llama, text, tmp_path / "out", "--lora", "--lora_rank", 10**13, ok=False)
+    result = stage(
+        "qat", llama, text, tmp_path / "out", "--lora", "--lora_rank", 10**13, "--skip_memory_check", ok=False
+    )
     assert_refused(result, "out of memory", "--gradient_checkpointing", "--per_device_train_batch_size")
 
 

@@ -41,7 +41,7 @@ class Rows:
 
 
 def schedule(rows, length, width, **flags):
-    model = SimpleNamespace(projections={"a": SimpleNamespace(shape=(4 * width, width))})
+    model = SimpleNamespace(width=width)
     settings = Settings(dataset=["rows"], chosen=frozenset(flags), **flags)
     return for_labels(settings, model, SimpleNamespace(train=Rows(rows, length)))[0]
 
@@ -50,9 +50,8 @@ def schedule(rows, length, width, **flags):
 @pytest.mark.parametrize(
     ("rows", "length", "epochs"), [(300, 20, 7), (7500, 20, 3), (2000, 2048, 4), (3_000_000, 500, 1)]
 )
-def test_the_step_follows_the_data_and_every_rank_has_a_share(rows, length, epochs, ranks, monkeypatch):
-    monkeypatch.setattr("common.flags.schedule.world_size", lambda: ranks)
-    flags = schedule(rows, length, 4096)
+def test_the_step_follows_the_data_and_every_rank_has_a_share(rows, length, epochs, ranks):
+    flags = schedule(rows, length, 4096, num_gpus=ranks)
     assert flags.global_batch_size % ranks == 0 and flags.packed_length <= flags.model_max_length
     rows_in_a_step = flags.global_batch_size * flags.packed_length / length
     assert rows_in_a_step == pytest.approx(max(rows**0.5 / 4, 4, ranks), rel=0.1)

@@ -3,14 +3,28 @@
 import json
 import re
 
+import numpy as np
 import pytest
+import torch
 import yaml
 from running import metrics
 from safetensors.torch import load_file, save_file
 from stages import assert_refused, export, stage, tensors
 from tiny import make_model
+from transformers import AutoModelForCausalLM
 
+from common.calibration.sensitivity import layer_sensitivities
+from common.data.batches import one_step_of
+from common.model.losses import forward_kl
+from common.model.sharding import LoadOptions, load_sharded
+from common.quant.formats import Spec
+from common.quant.plan import Plan
+from common.quant.quantizers import fake_quantize_weight
+from common.quant.scale_search import find_scales
+from common.storage.hub import Access, empty_model
+from common.storage.model_folder import open_model
 from common.system.errors import UserError
+from common.system.ranks import joined
 from common.system.sizes import parse_size
 
 
@@ -109,3 +123,30 @@ def test_the_size_includes_a_qlora_adapter(llama, text, tmp_path):
     stage("qat", llama, text, tmp_path / "out", *flags, "--do_eval", "false")
     files = list(export(tmp_path / "out", tmp_path / "export").rglob("*.safetensors"))
     assert len(files) == 2 and 120_000 < sum(path.stat().st_size for path in files) <= 130_000
+
+
+def test_a_layers_sensitivity_is_half_its_error_times_the_gradient(model):
+    source, spec = open_model(str(model), Access(bf16=False)), Spec("INT3", "channel")
+    plan = Plan(weights=dict.fromkeys(source.projections, spec))
+    scales = {f"{name}.scale": find_scales(source.read(f"{name}.weight"), spec, None).scale for name in plan.weights}
+    samples = list(np.random.RandomState(0).randint(300, size=(3, 20)))
+    with joined():
+        options = LoadOptions(streams_blocks=True)
+        streamed = load_sharded(
+            empty_model(source.config, source.access),
+            plan,
+            lambda name: scales[name] if name in scales else source.read(name),
+            options,
+        )
+        found = layer_sensitivities(streamed, source.load_frozen(options), source.read, one_step_of(samples, 40))
+
+    student, teacher = (AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32) for _ in range(2))
+    for name in plan.weights:
+        weight = student.get_submodule(name).weight.data
+        weight.copy_(fake_quantize_weight(weight, spec, scales[f"{name}.scale"]))
+    ids = torch.tensor(np.stack(samples))
+    forward_kl(student(ids).logits, teacher(ids).logits.detach()).mean().backward()
+    weights = {name: (student.get_submodule(name).weight, teacher.get_submodule(name).weight) for name in plan.weights}
+    expected = {name: float((one.grad * (one - other).detach()).sum()) / 2 for name, (one, other) in weights.items()}
+    for name in sorted(expected, key=expected.get)[-6:]:  # the smallest are raised to a floor
+        assert found[name] == pytest.approx(expected[name], rel=1e-3)

@@ -139,3 +139,11 @@ def test_packing_keeps_the_model_and_training_keeps_the_codes(family, scheme, te
     assert changed and all(name.endswith(".scale") for name in changed)
     stage("qad", tmp_path / "out", text, tmp_path / "more", *flags)
     assert metrics(tmp_path / "more")["start"] == pytest.approx(metrics(tmp_path / "out")["final"], rel=2e-2)
+
+
+def test_a_later_stage_runs_the_original_in_the_chains_dtype(llama, text, tmp_path):
+    stage("calibrate", llama, text, tmp_path / "start", "--quant_cfg", "INT8_W", "--bf16", "false")
+    stage("qad", tmp_path / "start", text, tmp_path / "out", "--max_steps", 1)
+    first, second = metrics(tmp_path / "start"), metrics(tmp_path / "out")
+    assert second["original"]["loss"] == pytest.approx(first["original"]["loss"], rel=1e-6)
+    assert second["start"]["kl"] == pytest.approx(first["final"]["kl"], rel=1e-3)

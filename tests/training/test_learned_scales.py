@@ -8,18 +8,16 @@ import statistics
 import pytest
 import tiny
 import torch
-from problems import SPECS, problem
 from running import metrics, run
 from stages import arguments, copy_of, differing, stage, tensors
 
-from common.calibration.sensitivity import pulled_towards_codes
 from common.quant.formats import Spec
 from common.quant.plan import Plan
-from common.quant.quantizers import fake_quantize_weight, learned_scale, weight_codes
-from common.quant.scale_search import find_scales
+from common.quant.quantizers import learned_scale, weight_codes
 from common.storage.stage_files import plan_from_json
 from common.training.learned_scales import with_dithered_scales
 
+QUANTIZED, MATRICES, VECTORS = 4.2, 4.2, 1.2  # the rates, in units of the pace
 KEPT = "model.layers.0.self_attn.o_proj"
 
 
@@ -29,18 +27,6 @@ def codes(folder):
         weight_codes(stored[f"{name}.weight"], spec, stored[f"{name}.scale"]) for name, spec in plan.weights.items()
     ]
     return torch.cat([layer.flatten() for layer in layers])
-
-
-@pytest.mark.parametrize("spec", [*SPECS, Spec("INT8", "group", 32, symmetric=False)], ids=str)
-def test_moving_away_from_the_edges_changes_no_code(spec):
-    weight, hessian = problem(3)
-    weight[::3] = 0
-    scale, zero_point, _ = find_scales(weight, spec, hessian.diagonal())
-    stored = {"a.weight": weight, "a.scale": scale, "a.zero_point": zero_point}
-    moved = pulled_towards_codes(stored.get, Plan(weights={"a": spec}))("a.weight").cpu()
-    assert torch.equal(weight_codes(moved, spec, scale, zero_point), weight_codes(weight, spec, scale, zero_point))
-    rounded = fake_quantize_weight(weight.float(), spec, scale, zero_point)
-    assert (moved - rounded).norm() < (weight - rounded).norm() and not moved[::3].any()
 
 
 @pytest.mark.parametrize("step", [-1e-3, 1e-3, 2e-3])
@@ -67,12 +53,12 @@ def test_learning_the_scales_lowers_the_kl_and_keeps_the_codes(scheme, llama, mu
 @pytest.mark.parametrize(
     ("script", "flags", "rate"),
     [
-        ("qad", ("INT4_W_INT8_A",), "0.0004"),
+        ("qad", ("INT4_W_INT8_A", "--learning_rate", 1e-4), "0.0004"),
         ("qat", ("INT2_W",), "0.0016"),
-        ("qad", ("INT8_W",), "2.5e-05"),
-        ("qad", ("INT4_W", "--scale_learning_rate", 5e-4), "0.0005"),
+        ("qat", ("INT8_W",), "2.5e-05"),
+        ("qat", ("INT4_W", "--scale_learning_rate", 5e-4), "0.0005"),
         ("qad", ("INT4_W", "--lora"), "0.0005"),
-        ("qad", ("NVFP4_W",), "0.0005"),
+        ("qat", ("NVFP4_W",), "0.0005"),
     ],
 )
 def test_integer_scales_move_by_the_same_share_of_a_step(script, flags, rate, llama, text, tmp_path):
@@ -95,21 +81,43 @@ def test_the_default_rate_is_relative_where_training_has_calibrations_aim(
     script, flags, is_relative, llama, text, tmp_path
 ):
     said = stage(script, llama, text, tmp_path, "--quant_cfg", "INT4_W", "--max_steps", 256, *flags, "--dry_run").stdout
-    assert ("0.0016 of a quantization step for quantized weights" in said) == is_relative
+    assert ("follow from what calibration lost" in said) == is_relative
 
 
-@pytest.mark.parametrize(("family", "bits"), [("llama", 2), ("qwen3_moe", 8)])
-def test_a_first_step_moves_quantized_weights_by_that_share_of_a_step(family, bits, text, tmp_path):
+def root_mean_square(tensor):
+    return float(tensor.square().mean().sqrt())
+
+
+@pytest.mark.parametrize(("family", "bits"), [("llama", 2), ("qwen3_moe", 5)])
+def test_a_first_step_moves_each_kind_of_parameter_in_proportion_to_what_calibration_lost(family, bits, text, tmp_path):
     model, flags = tiny.make_model(tmp_path / "model", family), ("--bf16", "false", "--do_eval", "false")
     stage("calibrate", model, text, tmp_path / "start", "--quant_cfg", f"INT{bits}_W", "--ignore", KEPT, *flags)
-    flags += ("--max_steps", 1, "--scale_learning_rate", 0, "--adam_epsilon", 1e-30)
-    stage("qad", tmp_path / "start", text, tmp_path / "out", *flags, ranks=2)
+    flags += ("--max_steps", 1, "--adam_epsilon", 1e-30)
+    stage("qad", tmp_path / "start", text, tmp_path / "out", *flags, "--scale_learning_rate", 0, ranks=2)
+    layers = json.loads((tmp_path / "start/quantization/layers.json").read_text()).values()
+    error = statistics.median(layer["output_error"] for layer in layers if "output_error" in layer)
+    pace = error * (8 * 64 / 1e6) ** 0.25 / 64**0.75  # two ranks take four sequences each
+
     before, after = tensors(tmp_path / "start"), tensors(tmp_path / "out")
-    step = statistics.median(float(scale.abs().mean()) for name, scale in before.items() if name.endswith(".scale"))
     moved = {name: float((after[name] - before[name]).abs().max()) for name in before}
-    assert [moved["model.norm.weight"], moved.pop(f"{KEPT}.weight")] == pytest.approx([3e-5] * 2, rel=0.01)
+    norm = statistics.median(root_mean_square(tensor) for tensor in before.values() if tensor.ndim == 1)
+    assert moved["model.norm.weight"] == pytest.approx(VECTORS * pace * norm, rel=0.02)
+    assert moved.pop(f"{KEPT}.weight") == pytest.approx(
+        MATRICES * pace * root_mean_square(before[f"{KEPT}.weight"]), rel=0.05
+    )
+    step = statistics.median(float(scale.abs().mean()) for name, scale in before.items() if name.endswith(".scale"))
     in_steps = [distance / step for name, distance in moved.items() if re.search("proj.weight", name) and distance]
-    assert len(in_steps) > 10 and in_steps == pytest.approx([1e-4] * len(in_steps), rel=0.3)
+    assert len(in_steps) > 10 and in_steps == pytest.approx([QUANTIZED * pace] * len(in_steps), rel=0.05)
+
+
+def test_a_checkpoint_gets_about_the_rates_of_its_stage_and_a_given_rate_stays(llama, text, tmp_path):
+    stage("qad", llama, text, tmp_path / "first", "--quant_cfg", "INT3_W", "--max_steps", 1, "--save_steps", 1)
+    rates = []
+    for name in ("first", "first/checkpoint-1"):
+        flags = ("--max_steps", 1, "--scale_learning_rate", 0.07, "--overwrite_output_dir")
+        said = stage("qad", tmp_path / name, text, tmp_path / "out", *flags).stdout
+        rates.append(float(re.search(r"peak rates are (\S+) .* 0.07 for scales", said)[1]))
+    assert rates[0] / 2.5 < rates[1] < rates[0] * 2.5
 
 
 def test_a_long_run_gains_more_where_codes_may_change(llama, much_text, tmp_path):
@@ -146,7 +154,7 @@ def test_a_run_begun_under_other_defaults_goes_on_with_them(llama, text, tmp_pat
 
 def test_the_default_rate_does_not_undo_a_calibration_that_lost_little(llama, much_text, tmp_path):
     stage("calibrate", llama, much_text, tmp_path / "start", "--quant_cfg", "INT8_W")
-    flags = ("--learning_rate", 0, "--max_steps", 12, "--eval_size", 16, "--lr_scheduler_type", "constant")
+    flags = ("--max_steps", 12, "--eval_size", 16, "--lr_scheduler_type", "constant")
     stage("qad", tmp_path / "start", much_text, tmp_path / "default", *flags)
     stage("qad", tmp_path / "start", much_text, tmp_path / "given", *flags, "--scale_learning_rate", 2e-3)
     default, given = metrics(tmp_path / "default"), metrics(tmp_path / "given")

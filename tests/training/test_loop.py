@@ -17,7 +17,7 @@ from common.storage.hub import Access, empty_model
 from common.storage.model_folder import open_model
 from common.storage.stage_files import with_fresh_tensors
 from common.system.ranks import joined
-from common.training.learning_rates import grouped_parameters
+from common.training.learning_rates import Rates, grouped_parameters
 from common.training.loop import Progress, Training, training_steps
 
 
@@ -35,7 +35,7 @@ def test_a_model_is_calibrated_and_trained_at_the_groups_rates(llama):
 
     read = with_fresh_tensors(calibrated.get, plan, plan, source.layer_infos, 0)
     model = load_sharded(empty_model(source.config, Access()), plan, read, LoadOptions(), TrainOptions())
-    optimizer = torch.optim.Adam(grouped_parameters(model, rate=1e-3, scale_rate=6e-3, decay=0))
+    optimizer = torch.optim.Adam(grouped_parameters(model, Rates(1e-3, 1e-3, scales=6e-3), decay=0))
     data = itertools.repeat((0, [[[Document(row, row)] for row in ids]]))
     how, lines, rates = Training(steps=8, schedule="constant"), [], []
     for step in training_steps(model, [optimizer], data, how, Progress(), lambda _, line: lines.append(line)):

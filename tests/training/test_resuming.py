@@ -162,7 +162,7 @@ def test_a_disk_that_fills_during_a_save_loses_nothing(dropping, text, unstopped
         pytest.skip("needs the right to mount a small disk")
     try:
         result = stage("qat", dropping, text, disk / "out", *FLAGS, ranks=2, ok=False)
-        assert "GB free" in result.stderr
+        assert "B free" in result.stderr
         assert_refused(result, "disk is full", "--save_total_limit")
         assert [path.name for path in (disk / "out").glob("checkpoint-*")] == ["checkpoint-2"]
         subprocess.run(["mount", "-o", f"remount,size={size * 10}", disk], check=True)
