@@ -22,7 +22,6 @@ from typing import Any
 
 import common
 from common import exports
-from common.system.sizes import roughly
 
 
 @dataclass
@@ -35,6 +34,10 @@ class Flags(common.ModelFlags):
     push_to_hub: bool = common.flag(False, "also upload the export to the Hugging Face Hub")
     hub_model_id: str | None = common.flag(None, "the repository, as name or owner/name (default: --output_dir's name)")
     hub_private_repo: bool = common.flag(True, "false makes a new repository public, and allows one that already is")
+
+
+def size(count: int) -> str:
+    return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.2f} MB"
 
 
 def export(flags: Flags) -> None:
@@ -53,7 +56,7 @@ def export(flags: Flags) -> None:
 
     before = sum(map(math.prod, (served.shapes | served.unchanged).values())) * served.dtype.itemsize
     common.say(
-        f"Exporting {flags.model_name_or_path} ({roughly(before)} unpacked) to {flags.output_dir} as {flags.format}."
+        f"Exporting {flags.model_name_or_path} ({size(before)} unpacked) to {flags.output_dir} as {flags.format}."
     )
     if flags.dry_run:
         common.say(f"Dry run: --format {flags.format} can hold this stage. Nothing was written.")
@@ -69,7 +72,7 @@ def export(flags: Flags) -> None:
         after = exports.weight_bytes(draft)
 
     common.say("Every tensor was read back, and equals the stage's.")
-    common.say(f"Size: {roughly(before)} -> {roughly(after)} ({after / before:.0%})")
+    common.say(f"Size: {size(before)} -> {size(after)} ({after / before:.0%})")
     common.say("\n    ".join(["Serve it with:", *writer.commands(served, flags.output_dir)]))
     if repository:
         common.say(f"Pushed to {exports.push(flags, repository)}.")

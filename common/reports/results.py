@@ -105,7 +105,7 @@ def closing_words(folder: Path, metrics: dict[str, Any], settings: dict[str, Any
     """Return the figures and the next command. `settings` are those of run.json."""
     lines = ["", metrics_table(metrics, settings), ""]
     lines += [
-        f"The result is in {folder}. To write it in a form that an engine serves:",
+        f"The result is in {folder}. Export turns it into the small model that you serve. Next:",
         f"    {_export_command(folder)}",
     ]
     if not metrics["steps"] and (metrics["quantized"] or metrics["sparsity"]):

@@ -68,7 +68,8 @@ def _keep(run: Run, model: FrozenModel, role: str, parts: Sequence[Documents]) -
     folder = run.folder / "kept" / role
     model.use_files([folder], sample)
     if lacking := model.lacking(documents):
-        model.use_files(run.sampled_states, sample)  # the run copies these, since a resume may not find the cache
+        if role == "teacher":  # the run copies these, since a resume may not find the cache
+            model.use_files(run.sampled_states, sample)
         with entered_on_main(run.output.drafting()) as draft:
             model.write(batches_of(lacking), draft / "kept" / role)
         model.use_files([folder], sample)
