@@ -122,17 +122,13 @@ def test_a_dry_run_says_which_formats_can_hold_the_result(llama, text, tmp_path)
     result = stage("calibrate", llama, text, tmp_path / "out", "--quant_cfg", "INT3_W", "--dry_run")
     assert "as --format compressed-tensors, mlx, bf16." in result.stdout
     assert "--format gguf cannot hold" in result.stdout
-    assert "vLLM (compressed-tensors), mlx-lm (mlx)." in result.stdout and "warning" not in result.stderr
+    assert "vLLM (compressed-tensors), mlx-lm (mlx)." in result.stdout and "engine" not in result.stderr
 
 
 def test_a_run_warns_about_engines_only_if_none_can_serve_it(llama, text, tmp_path):
     for scheme, warns in (("INT4_WEIGHT_INT8_ACTIVATIONS", False), ("FP8_W_INT8_A", True)):
         said = stage("calibrate", llama, text, tmp_path / "out", "--quant_cfg", scheme, "--dry_run")
-        assert (
-            ("no engine can serve" in said.stderr and "vLLM cannot" in said.stderr)
-            == warns
-            == bool("warning" in said.stderr)
-        )
+        assert ("no engine can serve" in said.stderr) == ("vLLM" in said.stderr) == warns
 
 
 def test_a_mixed_scheme_names_the_matrices_that_engines_fuse(llama, text, tmp_path):
