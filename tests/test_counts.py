@@ -198,10 +198,24 @@ def test_a_streamed_model_takes_no_more_memory_for_more_blocks(attach, text, tmp
             tmp_path / f"{blocks}", num_hidden_layers=blocks, hidden_size=128, intermediate_size=512
         )
         flags = ("--quant_cfg", "INT4_W", "--target_size", f"{blocks * 160 + 100}KB", "--calib_algorithm", "max")
-        flags += ("--model_max_length", 16, "--calib_size", 2, "--eval_size", 1, "--device_memory", "10MB")
+        flags += ("--model_max_length", 16, "--calib_size", 2, "--eval_size", 1, "--device_memory", "12MB")
         assert "from disk" in run(mine, *arguments(model, text, tmp_path / f"out-{blocks}", *flags)).stdout
         peaks.append(metrics(tmp_path / f"out-{blocks}")["peak_memory_gb"])
     assert 0 < peaks[1] < 1.15 * peaks[0] < 0.010
+
+
+def test_each_further_block_adds_as_many_function_calls(text, tmp_path):
+    """transformers searches all modules to name one tensor on disk, unless it is told how."""
+    counted = "profile.runcall(main), common.say(f'count {pstats.Stats(profile).total_calls}.')"
+    setup = "\nimport cProfile, pstats, common\nprofile = cProfile.Profile()\n"
+    changes = ("\nimport common\n", setup), ("launch(main)", f"launch(lambda: ({counted}))")
+    mine = copy_of("calibrate.py", tmp_path, *changes)
+    calls = []
+    for blocks in (2, 12, 22):
+        model = tiny.make_model(tmp_path / f"{blocks}", "mixtral", num_hidden_layers=blocks)
+        flags = (*CHEAP, "--calib_size", 2)
+        calls += counts(run(mine, *arguments(model, text, tmp_path / f"out-{blocks}", *flags)))
+    assert calls[2] - calls[1] < 1.15 * (calls[1] - calls[0])
 
 
 def test_a_layer_adds_one_operator_call_after_the_steps_wait(llama, text, tmp_path):

@@ -80,9 +80,18 @@ class Layout:
         return self.published_to_disk(self.published_name(name), tensor)
 
     def published_to_disk(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
-        if any(part in name for part in self._joined_on_disk):  # transformers also loads these under their own names
+        is_joined = any(part in name for part in self._joined_on_disk)  # these also load under their own names
+        if is_joined or not self._conversions_to_revert:
             return {name: tensor}
+        # `from_pretrained` leaves them there too. Without that, each call would search all the model's modules.
+        self.published._weight_conversions = self._conversions_to_revert
         return loading.revert_weight_conversion(self.published, {name: tensor})
+
+    @cached_property
+    def _conversions_to_revert(self) -> list[Any]:
+        """Those that `save_pretrained` undoes for a model that was built from its config."""
+        conversions = get_model_conversion_mapping(self.published, add_legacy=False)
+        return [entry for entry in conversions if not isinstance(entry, loading.PrefixChange)]
 
     @cached_property
     def _joined_on_disk(self) -> list[str]:
