@@ -6,7 +6,6 @@ every layer's rows, or of its experts, and then broadcasts what it found.
 
 import copy
 from functools import partial
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -62,7 +61,7 @@ def _compress_experts_in_turn(
     count, size = first.shape[0], experts_at_once(first.shape)
     for start in range(0, count, size):
         experts = slice(start, min(start + size, count))
-        views = {name: _view_of_experts(layer, experts) for name, layer in group.items()}
+        views = {name: layer.part(experts) for name, layer in group.items()}
         problem = _my_problem(views, of_some_experts(runner, first, experts), calibration, all_ranks)
         problem.input_absmax = statistics.absmax.max()  # one static scale serves all experts
         together(partial(compress_layers, problem))
@@ -70,14 +69,6 @@ def _compress_experts_in_turn(
         del problem
     for layer in group.values():
         layer.fake_quant_enabled = True  # the next group's passes go through this one
-
-
-def _view_of_experts(layer: Projection, experts: slice) -> Projection:
-    view: Any = copy.copy(layer)
-    view.shape = (experts.stop - experts.start, *layer.shape[1:])
-    by_expert = {key: each[experts] for key, each in layer.named_parameters() if each.ndim == 3}
-    view._parameters = layer._parameters | by_expert
-    return view
 
 
 def is_divisible(group: LayerGroup, calibration: Calibration) -> bool:
@@ -113,21 +104,22 @@ def _my_problem(
 
 def _my_layers(group: LayerGroup, ranks: list[int]) -> dict[str, Projection]:
     """Return views of the layers that have only this rank's rows or experts. A layer with none is left out."""
-    views = {}
-    for name, layer in group.items():
-        if ranks.index(rank()) < layer.shape[0]:
-            views[name] = copy.copy(layer)
-            views[name]._parameters = _my_share(layer._parameters, ranks)
-    return views
+    views = {name: layer.part(_my_slice(layer.shape[0], ranks)) for name, layer in group.items()}
+    return {name: view for name, view in views.items() if view.shape[0]}
 
 
 def _my_share(tensors: dict, ranks: list[int]) -> dict:
     """Return this rank's part of the first dimension of each tensor."""
-    part = ranks.index(rank())
-    shares = {
-        key: each.tensor_split(len(ranks))[part] for key, each in tensors.items() if isinstance(each, torch.Tensor)
-    }
+    shares = {key: each[_my_slice(len(each), ranks)] for key, each in tensors.items() if isinstance(each, torch.Tensor)}
     return tensors | shares
+
+
+def _my_slice(length: int, ranks: list[int]) -> slice:
+    """Return this rank's piece, as `tensor_split` cuts them."""
+    size, longer_pieces = divmod(length, len(ranks))
+    piece = ranks.index(rank())
+    start = piece * size + min(piece, longer_pieces)
+    return slice(start, start + size + (piece < longer_pieces))
 
 
 def _broadcast(group: LayerGroup, ranks: list[int]) -> None:

@@ -8,7 +8,6 @@ quantized in a few rounds. After each round, the remaining rows move so that err
 The last block's outputs go straight to the head, so there the random gradient is made from the head's rows.
 """
 
-import copy
 from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import cache, partial
@@ -167,13 +166,13 @@ def rows_in_rounds(group: LayerGroup, output_hessians: OutputHessians) -> Iterat
     """
     for index in range(_ROUNDS):
         rows = {name: _rows_of_round(layer, output_hessians.get(name), index) for name, layer in group.items()}
-        parts = {name: _copy_of_rows(layer, rows[name]) for name, layer in group.items() if len(rows[name])}
+        parts = {name: layer.part(rows[name]) for name, layer in group.items() if len(rows[name])}
         yield parts
         for name, part in parts.items():
             layer = group[name]
             part.fake_quant_enabled = True
             errors = layer.weight[rows[name]].float() - part.fake_quantized_weight()  # [this round's rows, K]
-            for key in _tensors_with_rows(layer):
+            for key in layer.keys_by_rows:
                 getattr(layer, key)[rows[name]] = getattr(part, key)
             if index < _ROUNDS - 1:
                 _make_up_for(errors, layer, output_hessians.get(name, []), index)
@@ -199,14 +198,3 @@ def _rows_of_round(layer: Projection, tiles: list[DiagonalTile] | None, index: i
     if not tiles:
         return torch.arange(layer.out_features, device=device()).tensor_split(_ROUNDS)[index]
     return torch.cat([tile.rows[_round_and_rest(tile, index)[0]] for tile in tiles])
-
-
-def _tensors_with_rows(layer: Projection) -> list[str]:
-    return [key for key in ("weight", "mask", "scale", "zero_point") if getattr(layer, key) is not None]
-
-
-def _copy_of_rows(layer: Projection, rows: Tensor) -> Projection:
-    part: Any = copy.copy(layer)
-    part.shape = (len(rows), layer.in_features)
-    part._parameters = layer._parameters | {key: getattr(layer, key)[rows] for key in _tensors_with_rows(layer)}
-    return part

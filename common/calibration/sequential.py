@@ -90,7 +90,7 @@ def calibrate_blocks(
             # Step 5
             _enable_fake_quant(block_layers, calibration.is_sequential)
             together(runner.advance)
-            gc.collect()  # reference cycles would keep this block's Hessians beside the next one's
+            gc.collect()  # torch's pytrees make reference cycles, which would keep this block's tensors
             progress.update()
 
     groups = [{name: layer} for name, layer in layers.items() if f"{name}.weight" in outside]  # embedding and head

@@ -7,7 +7,7 @@ commands(model, folder)  how to serve the result, as lines of shell
 A warning that begins with an engine's name and "cannot" says that this engine would refuse or misread the result.
 """
 
-from functools import cache
+from functools import lru_cache
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -31,24 +31,27 @@ def format_module(name: str) -> ModuleType:
     return import_module(f".{FORMATS[name]}", __name__)
 
 
+@lru_cache(maxsize=len(FORMATS))
+def _verdict(model: Any, name: str) -> list[str] | str:
+    """Return what a format warns about, or as one text why it cannot hold the model."""
+    try:
+        return format_module(name).check(model)
+    except UserError as refusal:
+        return str(refusal)
+
+
 def refusals(model: Any) -> dict[str, str]:
     """Ask every format whether it can hold the model, and return the reasons of those that cannot."""
-    reasons = {}
-    for name in FORMATS:
-        try:
-            format_module(name).check(model)
-        except UserError as refusal:
-            reasons[name] = str(refusal)
-    return reasons
+    return {name: verdict for name in FORMATS if isinstance(verdict := _verdict(model, name), str)}
 
 
 def check(model: Any, name: str) -> list[str]:
     """Make a format's check. A refusal goes on to name the formats that do hold the model."""
-    try:
-        return format_module(name).check(model)
-    except UserError as refusal:
+    verdict = _verdict(model, name)
+    if isinstance(verdict, str):
         able = " or ".join(f"--format {other}" for other in sorted(FORMATS.keys() - refusals(model)))
-        raise UserError(f"{refusal} As it is, it can be written with {able}.") from None
+        raise UserError(f"{verdict} As it is, it can be written with {able}.")
+    return verdict
 
 
 def usual_format(model: Any) -> str:
@@ -69,16 +72,9 @@ def usual_format(model: Any) -> str:
 def best_formats(model: Any) -> dict[str, str]:
     """Return the format that each engine reads best, for the engines that read any."""
 
-    @cache
-    def warnings_of(format_name: str) -> list[str] | None:
-        try:
-            return format_module(format_name).check(model)
-        except UserError:
-            return None
-
     def reads(engine: str, format_name: str) -> bool:
-        warnings = warnings_of(format_name)
-        return warnings is not None and not any(text.startswith(f"{engine} cannot") for text in warnings)
+        verdict = _verdict(model, format_name)
+        return isinstance(verdict, list) and not any(text.startswith(f"{engine} cannot") for text in verdict)
 
     found = {engine: next((name for name in names if reads(engine, name)), None) for engine, names in ENGINES.items()}
     return {engine: name for engine, name in found.items() if name}

@@ -31,7 +31,7 @@ def report_exports(model: ModelFolder, plan: Plan, dry_run: bool) -> None:
     else:
         warn(f"no engine can serve the result at its small size.{reasons}")
     if (packed := "gguf" if plan.has_gguf_types else "compressed-tensors") in able:
-        say(f"As {packed} its weights will take {as_size(expected_bytes(model, plan, dry_run))}.")
+        say(f"As {packed} its weights will take {as_size(_bytes_of(stage))}.")
         try:
             usual_format(stage)
         except UserError as refusal:
@@ -40,8 +40,11 @@ def report_exports(model: ModelFolder, plan: Plan, dry_run: bool) -> None:
 
 def expected_bytes(model: ModelFolder, plan: Plan, dry_run: bool) -> int:
     """Return the size of the weights' files as GGUF for llama.cpp's types, and else as compressed-tensors."""
-    stage = _stage_to_come(model, plan, dry_run)
-    if not plan.has_gguf_types:
+    return _bytes_of(_stage_to_come(model, plan, dry_run))
+
+
+def _bytes_of(stage: CodedModel) -> int:
+    if not stage.plan.has_gguf_types:
         return folder_bytes(stage.in_matrices)
     gguf = format_module("gguf")
     gguf.check(stage)

@@ -12,6 +12,7 @@ change, so the adapter is added after the product:
     y = Qa(x) @ dequantize(W).T + x @ A.T @ B.T + bias
 """
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -122,6 +123,19 @@ class Projection(nn.Module):
         if self.is_qlora:
             return merged_weight(weight, mask, None, None, 0.0)
         return merged_weight(weight, mask, self.lora_A, self.lora_B, self.lora_scaling)
+
+    @property
+    def keys_by_rows(self) -> list[str]:
+        """The parameters that calibration sets for each row, or in a mixture of experts for each expert."""
+        keys = ["weight", "mask", "scale", "zero_point", *(["global_scale"] if self.kind == "expert" else [])]
+        return [key for key in keys if getattr(self, key) is not None]
+
+    def part(self, index: slice | Tensor) -> "Projection":
+        """Return a layer with only these rows or experts. A slice shares this layer's memory."""
+        part: Any = copy.copy(self)
+        part._parameters = self._parameters | {key: getattr(self, key)[index] for key in self.keys_by_rows}
+        part.shape = tuple(part.weight.shape)
+        return part
 
     @property
     def derives_weight(self) -> bool:

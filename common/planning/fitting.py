@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ..quant.plan import Adapter
 from ..system.machine import Machine
 from ..system.sizes import roughly
-from .memory import Job, Needs, Sizes, Workload, estimate, sampling_bytes
+from .memory import Job, Needs, Sizes, Workload, estimate, gathered_bytes, sampling_bytes
 
 _TOKENS_PER_STREAMED_BATCH = 32768  # for each batch, the whole model is read from disk
 _MOST_DOCUMENTS_AT_ONCE = {"cpu": 64, "accelerator": 512}
@@ -46,7 +46,8 @@ def _ways_to_evaluate(job: Job, asked: Workload) -> Iterator[Workload]:
 def _ways_to_train(job: Job, asked: Workload, recomputes: bool | None) -> Iterator[Workload]:
     """Recompute more and more blocks, and then split the batch. The step keeps its sequences either way."""
     blocks = job.model.blocks
-    counts = {None: range(blocks + 1), True: [blocks], False: [0]}[recomputes]
+    can_recompute = job.model.model.supports_gradient_checkpointing
+    counts = {None: range(blocks + 1), True: [blocks], False: [0]}[can_recompute and recomputes]
     for size in _halvings(asked.per_device_train_batch_size):
         for count in counts:
             yield replace(asked, per_device_train_batch_size=size, recomputed_blocks=count)
@@ -66,10 +67,9 @@ def what_would_fit(job: Job, asked: Workload, machine: Machine) -> list[str]:
     changes = []
     if machine.kind != "cpu":
         counts = [count for count in reversed(list(_halvings(_MOST_GPUS))) if count > machine.shards]
-        size = f"{machine.memory / 1000}KB"
-        enough = next((count for count in counts if fits(job, machine=Machine(count, size, 0))), None)
-        if enough:
-            changes.append(f"use {enough} GPUs" + (", without --shard_size" if machine.shard_size else ""))
+        larger = (replace(machine, num_gpus=count, shard_size=0) for count in counts)
+        if enough := next((each for each in larger if fits(job, machine=each)), None):
+            changes.append(f"use {enough.ranks} GPUs" + (", without --shard_size" if machine.shard_size else ""))
     if asked.do_train:
         layers = [name for name, info in job.model.layers.items() if info.role == "projection"]
         adapted = replace(job.plan, adapter=job.plan.adapter or Adapter(8, 16, layers))
@@ -101,7 +101,7 @@ def fit_sampling(model: Sizes, length: int, machine: Machine) -> SamplingFit:
     when_gathered = whole + (of_a_rank if machine.shards > 1 else 0)
     if machine.kind == "cpu":
         when_gathered += 4 * model.total  # it may multiply float32 copies
-    when_sharded = of_a_rank + (model.outside_blocks + 3 * model.largest_block) * model.itemsize
+    when_sharded = of_a_rank + gathered_bytes(model, machine)
     for held, is_gathered in ((when_gathered, True), (when_sharded, False)):
         for documents in _halvings(_MOST_DOCUMENTS_AT_ONCE[machine.kind]):
             has_room = held + documents * sampling_bytes(model, length) <= machine.usable_memory

@@ -154,7 +154,7 @@ def frozen_bytes(job: Job, work: Workload) -> float:
     return stored_bytes(job) - (job.model.total * job.model.itemsize if trains_weights else 0)
 
 
-def _gathered(model: Sizes, machine: Machine) -> float:
+def gathered_bytes(model: Sizes, machine: Machine) -> float:
     """Return what FSDP2 gathers: all outside the blocks, and a block with its buffer and the next one's."""
     blocks = 3 if machine.shards > 1 else 1
     return (model.outside_blocks + blocks * model.largest_block) * model.itemsize
@@ -192,7 +192,7 @@ def _to_evaluate(job: Job, work: Workload, machine: Machine) -> float:
     tokens = work.per_device_eval_batch_size * job.length
     forward = tokens * model.activations + _attention_masks(job, work, tokens)
     working = max(forward, 10 * _logits(model, tokens, machine), _to_derive_a_weight(job))
-    return _gathered(model, machine) + _gathered(job.teacher or model, machine) + working
+    return gathered_bytes(model, machine) + gathered_bytes(job.teacher or model, machine) + working
 
 
 def _to_step(job: Job, work: Workload, machine: Machine, gradients: float) -> float:
@@ -209,7 +209,7 @@ def _to_step(job: Job, work: Workload, machine: Machine, gradients: float) -> fl
     kept = (model.blocks - work.recomputed_blocks) * of_a_kept_block
     kept += work.recomputed_blocks * tokens * model.width * model.itemsize
 
-    gathered = _gathered(model, machine) + (_gathered(job.teacher, machine) if job.teacher else 0)
+    gathered = gathered_bytes(model, machine) + (gathered_bytes(job.teacher, machine) if job.teacher else 0)
     backward = of_a_block + weights_of_a_block
     if plan.adapter:
         backward += _to_derive_a_weight(job)

@@ -3,14 +3,13 @@
 It repeats the arithmetic of formats.py with operations that are exact, both on a GPU and in Triton's interpreter.
 """
 
-from functools import cache
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from .column_loop import Rounder
+from .gguf_types import level_table
 
 _ROWS_PER_PROGRAM = 32
 
@@ -24,7 +23,7 @@ def round_by_kernel(
     result = weight.new_empty(weight.shape)
     errors = weight.new_empty(experts, count, rows)
     grid = rounder.grid
-    levels = _level_table(grid.levels, weight.device) if grid and grid.levels else None
+    levels = level_table(grid.levels, weight.device)[0] if grid and grid.levels else None
     inputs = (weight, influence, rounder.keep, rounder.scale, rounder.zero_point, before, levels)
     _kernel[triton.cdiv(rows, _ROWS_PER_PROGRAM), experts](
         *(None if tensor is None else tensor.contiguous() for tensor in inputs),
@@ -44,11 +43,6 @@ def round_by_kernel(
         enable_fp_fusion=False,  # a fused multiply-add would skip a rounding that training makes
     )
     return result, errors
-
-
-@cache
-def _level_table(levels: tuple[int, ...], where: torch.device) -> Tensor:
-    return torch.tensor(levels, dtype=torch.float32, device=where)
 
 
 @triton.jit

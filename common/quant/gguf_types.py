@@ -22,18 +22,18 @@ def nearest_level(x: Tensor, levels: tuple[int, ...]) -> Tensor:
     if torch.compiler.is_compiling():  # comparisons fuse into one kernel, where a search would not
         steps = [torch.where(x > (low + high) / 2, float(high - low), 0.0) for low, high in pairwise(levels)]
         return sum(steps, torch.full_like(x, levels[0]))
-    table, _ = _level_table(levels, x.device)
+    table, _ = level_table(levels, x.device)
     return table[level_index(x, levels)]
 
 
 def level_index(x: Tensor, levels: tuple[int, ...]) -> Tensor:
     """Return the index of the level that is nearest to each `x`."""
-    _, midpoints = _level_table(levels, x.device)
+    _, midpoints = level_table(levels, x.device)
     return torch.bucketize(x.contiguous(), midpoints)
 
 
 @cache
-def _level_table(levels: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tensor]:
+def level_table(levels: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tensor]:
     """Return the levels as a tensor, and the midpoints between them."""
     table = torch.tensor(levels, dtype=torch.float32, device=device)
     return table, (table[1:] + table[:-1]) / 2

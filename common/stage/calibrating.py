@@ -5,7 +5,6 @@ import json
 from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial, reduce
-from typing import cast
 
 import numpy as np
 import torch
@@ -20,8 +19,8 @@ from ..data.batches import attention_sink_samples, batch_by_length, calibration_
 from ..data.own_text import OwnText
 from ..data.rows import added_prefix
 from ..model.experts import is_routed_expert
-from ..model.sharding import LoadOptions, load_sharded
-from ..model.streaming import StreamedModel
+from ..model.sharding import LoadOptions
+from ..model.streaming import load_streamed
 from ..planning.layers import Lora, Quantization, make_plan
 from ..planning.pruning import Pruning, layers_to_prune
 from ..planning.target_size import budget_for
@@ -179,10 +178,11 @@ def _sensitivities(run: Run, plan: Plan) -> dict[str, float]:
     gc.collect()  # reference cycles would keep that model's embedding and head
 
     options = replace(flags.picked(LoadOptions), streams_blocks=True)
-    model = load_sharded(empty_model(probe.config, run.input.access), plan, starting_weights(probe, plan), options)
+    empty, read = empty_model(probe.config, run.input.access), starting_weights(probe, plan)
+    model = load_streamed(empty, plan, read, options.model_max_length, options.packing, options.attn_implementation)
     samples = samples_to_calibrate(probe, unseen=True)  # on its own text a solver looks too good
     batches = one_step_of(samples, max(TOKENS_FOR_SENSITIVITY[kind_of(device())], max(map(len, samples))))
-    shares = layer_sensitivities(cast(StreamedModel, model), run.input.load_frozen(options), run.input.read, batches)
+    shares = layer_sensitivities(model, run.input.load_frozen(options), run.input.read, batches)
     on_main(lambda: probe.output.remove("*"))
     with suppress(OSError):
         probe.folder.rmdir()

@@ -17,7 +17,7 @@ from ..data.selection import Data
 from ..flags import defaults, schedule
 from ..flags.settings import DECIDED, Settings
 from ..model.architecture import text_size
-from ..planning.fitting import fit_sampling
+from ..planning.fitting import SamplingFit, fit_sampling
 from ..planning.layers import Lora, Quantization, make_plan
 from ..planning.memory import Sizes
 from ..planning.pruning import Pruning, layers_to_prune, layers_with_zeros, mask_schedule
@@ -71,8 +71,8 @@ def decide(asked: Settings, flags: Settings, earlier: dict[str, Any] | None, tow
         if rules and flags.do_train:
             say("\n  ".join(["Defaults for learning from labels:", *rules]))
     calibrates_on_text = bool(calibration and calibration.reads_data(plan))
-    sampling = fit_sampling(Sizes(original.skeleton), flags.picked(OwnText).length, flags.picked(Machine))
-    flags = defaults.for_data(flags, plan, data, calibrates_on_text, can_sample=on_main(lambda: sampling.fits))
+    can_sample = on_main(lambda: sampling_fit(original, flags).fits)
+    flags = defaults.for_data(flags, plan, data, calibrates_on_text, can_sample)
     steps, steps_per_epoch = _length(flags, data)
     if towards == "labels":
         flags = schedule.for_length(flags, steps, steps_per_epoch)
@@ -131,6 +131,10 @@ def _calibration(flags: Settings, model: ModelFolder, plan: Plan, to_prune: list
         calibration = replace(calibration, sparsity=parse_sparsity(flags.sparsity), prune_layers=to_prune)
         calibration = replace(calibration, prune_algorithm=flags.prune_algorithm)
     return calibration
+
+
+def sampling_fit(model: ModelFolder, flags: Settings) -> SamplingFit:
+    return fit_sampling(Sizes(model.skeleton), flags.picked(OwnText).length, flags.picked(Machine))
 
 
 def sequence_length(flags: Settings) -> int | None:

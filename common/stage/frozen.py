@@ -1,6 +1,7 @@
 """Decide which of the teacher's and the original's outputs a run keeps, so that neither computes a document twice."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from ..data.batches import evaluation_batches
 from ..data.own_text import OwnText
@@ -20,7 +21,7 @@ _ALWAYS_AFFORDABLE = 1 << 30
 def _bytes_to_keep(model: ModelFolder, tokens: int) -> int:
     """Return the size of this many tokens' hidden states, or 0 if that is too much to keep."""
     itemsize = model.config.dtype.itemsize
-    size = tokens * model.config.get_text_config().hidden_size * itemsize
+    size = tokens * model.width * itemsize
     limit = max(_MODELS_WORTH_OF_DISK * text_size(model.skeleton) * itemsize, _ALWAYS_AFFORDABLE)
     return size if size <= limit else 0
 
@@ -45,7 +46,8 @@ def teachers_bytes(run: Run) -> int:
 
 def keep_teachers_outputs(run: Run, teacher: FrozenModel) -> None:
     """Run the teacher on all that the steps will ask of it, if that saves work, and then free its weights."""
-    if teachers_bytes(run) and _keep(run, teacher, "teacher", [run.data.train, run.data.own, run.data.eval]):
+    parts = [run.data.train, run.data.own, run.data.eval]
+    if teachers_bytes(run) and _keep(run, teacher, "teacher", parts, run.sampled_states):
         teacher.unload()
 
 
@@ -55,8 +57,8 @@ def keep_originals_outputs(run: Run, original: FrozenModel) -> None:
         _keep(run, original, "original", [run.data.eval])
 
 
-def _keep(run: Run, model: FrozenModel, role: str, parts: Sequence[Documents]) -> bool:
-    """Write what the run's folder lacks. Return False if the model gives only whole logits."""
+def _keep(run: Run, model: FrozenModel, role: str, parts: Sequence[Documents], cached: Sequence[Path] = ()) -> bool:
+    """Write what the run's folder lacks, from `cached` where it can. Return False for a model of whole logits."""
     if not model.chunks_logits:
         return False
 
@@ -68,8 +70,8 @@ def _keep(run: Run, model: FrozenModel, role: str, parts: Sequence[Documents]) -
     folder = run.folder / "kept" / role
     model.use_files([folder], sample)
     if lacking := model.lacking(documents):
-        if role == "teacher":  # the run copies these, since a resume may not find the cache
-            model.use_files(run.sampled_states, sample)
+        if cached:  # the run copies these, since a resume may not find the cache
+            model.use_files(cached, sample)
         with entered_on_main(run.output.drafting()) as draft:
             model.write(batches_of(lacking), draft / "kept" / role)
         model.use_files([folder], sample)

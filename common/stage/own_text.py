@@ -16,14 +16,12 @@ from ..data.selection import Documents
 from ..flags.defaults import calibration_tokens
 from ..flags.settings import Settings
 from ..model.sharding import LoadOptions
-from ..planning.fitting import fit_sampling
-from ..planning.memory import Sizes
 from ..storage.identity import digest_of
 from ..storage.kept_outputs import write_hidden_states
 from ..storage.model_folder import ModelFolder
 from ..system.files import cache_folder, write_text
-from ..system.machine import Machine
 from ..system.ranks import gather, on_main, progress_bar, together
+from .deciding import sampling_fit
 from .frozen import teachers_bytes
 from .provenance import read_data
 from .run import Run
@@ -96,45 +94,55 @@ def sampled_files(
 
     `keeps_states` also caches the model's hidden states on the training split, which are a teacher's outputs.
     """
-    cache = _cache_of(source, flags)
+    cache, fit = _cache_of(source, flags), on_main(lambda: sampling_fit(source, flags))
     files = {split: cache / f"{split}-{count}.jsonl" for split, count in counts.items()}
-    length = flags.picked(OwnText).length
-    fit = on_main(lambda: fit_sampling(Sizes(source.skeleton), length, flags.picked(Machine)))
     parts = {split: parts_of(split, count, fit.documents) for split, count in counts.items()}
 
-    def file_of(part: Part, suffix: str) -> Path:
-        return files[part.split].with_suffix("") / f"{part.start}-{part.end}.{suffix}"
-
-    def needs_states(part: Part) -> bool:
-        return keeps_states and part.split == "train" and not file_of(part, "safetensors").exists()
-
     def is_missing(part: Part) -> bool:
-        return needs_states(part) or not (files[part.split].exists() or file_of(part, "jsonl").exists())
+        if keeps_states and _lacks_states(cache, part):
+            return True
+        return not (files[part.split].exists() or _file_of(cache, part, "jsonl").exists())
 
     if missing := on_main(lambda: list(filter(is_missing, chain(*parts.values())))):
-        model = source.load_frozen(replace(flags.picked(LoadOptions), streams_blocks=False))
-        prompts = Prompts(source.tokenizer, length)
-        rounds = batches_for_rank(missing, 1)
-        with progress_bar("writing text", len(rounds) * length) as progress:
-            for number, mine in enumerate(rounds, 1):  # each round is stored, so an interrupted run goes on from there
-                part = mine[0] if mine else None
-                text, states = write_part(model, prompts, part, flags.seed, fit.is_gathered, progress)
-                progress.update(number * length - progress.n)  # the prompts' tokens
-                to_keep = [(file_of(each, "safetensors"), states) for each in mine if needs_states(each)]
-                together(partial(_write_each, write_hidden_states, to_keep))
-                texts = [(file_of(each, "jsonl"), its_text) for each, its_text in gather((part, text)) if each]
-                on_main(partial(_write_each, write_text, texts))
-        del model, states, to_keep
-        gc.collect()  # FSDP2's reference cycles would keep it
+        _write_parts(source, flags, missing, fit.is_gathered, keeps_states)
+        gc.collect()  # FSDP2's reference cycles would keep the model
 
     def join_parts() -> None:
         for split, file in files.items():
-            texts = [file_of(part, "jsonl") for part in parts[split]]
-            if all(map(Path.exists, texts)):
+            texts = [_file_of(cache, part, "jsonl") for part in parts[split]]
+            if (missing or not file.exists()) and all(map(Path.exists, texts)):
                 write_text(file, "".join(map(Path.read_text, texts)))
 
     on_main(join_parts)
     return files
+
+
+def _file_of(cache: Path, part: Part, suffix: str) -> Path:
+    return cache / f"{part.split}-{part.total}" / f"{part.start}-{part.end}.{suffix}"
+
+
+def _lacks_states(cache: Path, part: Part) -> bool:
+    return part.split == "train" and not _file_of(cache, part, "safetensors").exists()
+
+
+def _write_parts(
+    source: ModelFolder, flags: Settings, parts: list[Part], is_gathered: bool, keeps_states: bool
+) -> None:
+    """Have each rank sample one part in a round. Each round is stored, so an interrupted run goes on from there."""
+    cache, length = _cache_of(source, flags), flags.picked(OwnText).length
+    model = source.load_frozen(replace(flags.picked(LoadOptions), streams_blocks=False))
+    prompts = Prompts(source.tokenizer, length)
+    rounds = batches_for_rank(parts, 1)
+    with progress_bar("writing text", len(rounds) * length) as progress:
+        for number, mine in enumerate(rounds, 1):
+            part = mine[0] if mine else None
+            text, states = write_part(model, prompts, part, flags.seed, is_gathered, progress)
+            progress.update(number * length - progress.n)  # the prompts' tokens
+            to_keep = [each for each in mine if keeps_states and _lacks_states(cache, each)]
+            kept = [(_file_of(cache, each, "safetensors"), states) for each in to_keep]
+            together(partial(_write_each, write_hidden_states, kept))
+            texts = [(_file_of(cache, each, "jsonl"), its_text) for each, its_text in gather((part, text)) if each]
+            on_main(partial(_write_each, write_text, texts))
 
 
 def _write_each(write: Callable[[Path, Any], None], contents: list[tuple[Path, Any]]) -> None:

@@ -5,14 +5,14 @@ from dataclasses import replace
 from ..data.own_text import OwnText
 from ..flags.defaults import calibration_tokens
 from ..planning.disk import Disk, Saving, estimate_disk
-from ..planning.fitting import fit, fit_sampling, what_would_fit
+from ..planning.fitting import fit, what_would_fit
 from ..planning.memory import Job, Needs, Sizes, Workload, estimate
 from ..system.device import device, host_memory, kind_of
 from ..system.errors import UserError
 from ..system.machine import Machine
 from ..system.ranks import on_main, say
 from ..system.sizes import roughly
-from .deciding import sequence_length
+from .deciding import sampling_fit, sequence_length
 from .frozen import teachers_bytes
 from .own_text import has_only_own_text
 from .run import Run
@@ -24,7 +24,7 @@ def fitted(run: Run) -> Run:
     """Return the run with the batch sizes, recomputed blocks and streaming that its memory calls for."""
     flags, job = run.flags, _job_of(run)
     asked = flags.picked(Workload)
-    recomputes = flags.gradient_checkpointing if run.input.skeleton.supports_gradient_checkpointing else False
+    recomputes = flags.gradient_checkpointing
     work = on_main(lambda: fit(job, asked, recomputes, flags.picked(Machine)))  # ranks may have unequal devices
     flags = flags.having(**vars(work))
     if not flags.skip_memory_check:
@@ -49,7 +49,7 @@ def _refuse_what_cannot_fit(run: Run, job: Job, asked: Workload) -> None:
         changes = what_would_fit(job, asked, machine) or ["use a device with more memory"]
         choices = "".join(f"\n  - {change}" for change in changes)
         raise UserError(f"{needed} {_describe_machine(machine)} Any one of these makes it fit:{choices}\n{_OVERRIDE}")
-    if has_only_own_text(run) and not fit_sampling(Sizes(run.original.skeleton), job.length, machine).fits:
+    if has_only_own_text(run) and not sampling_fit(run.original, flags).fits:
         problem = f"Without --dataset, {run.original.name} must write its own text, and it is too large for that."
         raise UserError(f"{problem} {_describe_machine(machine)} Give a --dataset, or use more GPUs. {_OVERRIDE}")
     is_this_host = machine.kind == kind_of(device()) and not machine.num_gpus

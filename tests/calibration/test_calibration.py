@@ -98,3 +98,14 @@ sys.setprofile(note)
     # The last projection then sees its inputs through the quantized first one.
     assert all("down_proj" in name for name in differing(tmp_path / "in-turn", tmp_path / "at-once"))
     assert metrics(tmp_path / "in-turn")["final"]["kl"] < 1.15 * metrics(tmp_path / "at-once")["final"]["kl"]
+
+
+def test_awq_does_as_well_on_the_diagonals_of_hessians_that_do_not_fit(much_text, tmp_path):
+    model = tiny.make_model(tmp_path / "model", "qwen3_moe", num_experts=8, num_hidden_layers=1)
+    flags = ("--quant_cfg", "INT4_W", "--calib_algorithm", "awq", "--calib_size", 64)
+    little_room = "import common.calibration.observers as observers\nobservers._BYTES_OF_EXPERTS_HESSIANS = 1\n"
+    mine = copy_of("calibrate.py", tmp_path, ("import common\n", "import common\n" + little_room))
+    run(mine, *arguments(model, much_text, tmp_path / "diagonal", *flags))
+    stage("calibrate", model, much_text, tmp_path / "whole", *flags)
+    assert differing(tmp_path / "diagonal", tmp_path / "whole")
+    assert metrics(tmp_path / "diagonal")["final"]["kl"] < 1.15 * metrics(tmp_path / "whole")["final"]["kl"]

@@ -6,7 +6,13 @@ import pytest
 import tiny
 from running import log, metrics
 from stages import assert_refused, differing, stage
+from transformers import AutoModelForCausalLM
 
+from common.flags.settings import Settings
+from common.planning.fitting import what_would_fit
+from common.planning.memory import Job, Sizes, Workload
+from common.quant.plan import Plan
+from common.system.machine import Machine
 from common.system.sizes import parse_size, roughly
 
 QUANTIZED = ("--quant_cfg", "INT4_W", "--calib_algorithm", "max", "--own_text_share", 0)
@@ -99,3 +105,12 @@ def test_a_model_too_large_to_write_text_needs_a_dataset(much_text, tmp_path):
 )
 def test_sizes_are_written_as_people_write_them(count, text):
     assert roughly(count) == text
+
+
+def test_a_model_that_cannot_recompute_is_not_told_to(tmp_path):
+    skeleton = AutoModelForCausalLM.from_pretrained(tiny.make_model(tmp_path, num_hidden_layers=24))
+    job, gpu = Job(Sizes(skeleton), None, Plan(), length=256, calibration_tokens=0), Machine(1, "25MB", 0)
+    asked = Settings(do_train=True, global_batch_size=1, per_device_train_batch_size=1).picked(Workload)
+    assert what_would_fit(job, asked, gpu) == ["leave out --gradient_checkpointing false"]
+    skeleton.supports_gradient_checkpointing = False
+    assert "pass --lora" in what_would_fit(job, asked, gpu)
