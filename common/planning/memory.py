@@ -83,6 +83,7 @@ class Job(NamedTuple):
     plan: Plan
     length: int  # of the longest sequence
     calibration_tokens: int  # on all ranks; 0 if nothing is calibrated
+    packed_length: int | None = None  # of the longest training sequence, where small steps keep those shorter
 
 
 class Needs(NamedTuple):
@@ -199,7 +200,7 @@ def _to_step(job: Job, work: Workload, machine: Machine, gradients: float) -> fl
     """Return a step's peak. Activations are at their most after the forward pass, and gradients after the backward."""
     model, plan = job.model, job.plan
     sequences = math.ceil(work.global_batch_size / machine.ranks)
-    tokens = min(work.per_device_train_batch_size, sequences) * job.length
+    tokens = min(work.per_device_train_batch_size, sequences) * min(job.packed_length or job.length, job.length)
     quantized_inputs = [info for name, info in model.in_block.items() if name in plan.inputs]
     per_token = 1.3 * model.activations  # norms and activation functions keep some more
     per_token += model.itemsize * sum(info.shape[-1] * model.calls_per_token(info) for info in quantized_inputs)

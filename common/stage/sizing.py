@@ -100,4 +100,5 @@ def _job_of(run: Run) -> Job:
         with_own_text = round(calibration_tokens(flags, data) / (1 - (flags.own_text_share or 0)))
         to_calibrate = with_own_text if run.calibration.reads_data(run.plan) or flags.target_size else 1
     teacher = Sizes(run.teacher.skeleton) if run.teacher else None
-    return Job(Sizes(run.input.skeleton), teacher, run.plan, length, to_calibrate)
+    packed_length = flags.packed_length and max(flags.packed_length, longest)
+    return Job(Sizes(run.input.skeleton), teacher, run.plan, length, to_calibrate, packed_length)

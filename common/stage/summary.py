@@ -44,11 +44,11 @@ def _describe_training(run: Run) -> str:
     flags = run.flags
     aim = f" towards {_TOWARDS[run.settings['towards']]}" if run.settings["towards"] else ""
     steps = f"{run.steps} steps of {flags.global_batch_size} sequences, {run.training.steps_per_epoch} to an epoch"
-    rates = f"The peak rate is {flags.learning_rate:g}"
+    rates = f"The peak rate is {flags.learning_rate:.3g}"
     if flags.relative_rates:
         rates = "The rates follow from what calibration lost"
     elif run.plan.is_quantized:
-        rates += f", and {flags.scale_learning_rate:g} for the scales"
+        rates += f", and {flags.scale_learning_rate:.3g} for the scales"
     warm_up = f" It warms up for {run.training.warmup_steps} steps." if run.training.warmup_steps else ""
     ending = " It ends on its best weights." if run.training.keeps_best else ""
     if flags.quantize_after:

@@ -86,6 +86,11 @@ def test_what_cannot_fit_is_refused_before_any_work_and_each_way_out_fits(deep, 
     stage("qad", deep, text, tmp_path / "out", *flags, "--skip_memory_check")
 
 
+def test_small_steps_of_short_rows_need_no_more_for_a_longer_limit(deep, task, tmp_path):
+    said = [planned("qat", deep, task[0], tmp_path, "--model_max_length", limit)[0] for limit in (64, 256)]
+    assert len({re.search(r"[\d.]+ .B to train", text)[0] for text in said}) == 1
+
+
 def test_a_login_node_plans_as_the_gpus_will(llama, tmp_path):
     said, _ = planned("qat", llama, None, tmp_path, "--quant_cfg", "INT4_W", "--num_gpus", 8)
     assert "4096 rows" in said and "128 steps of 32 sequences" in said and "8 GPUs with 80 GB" in said
