@@ -96,8 +96,9 @@ def main():
         "GLOO_SOCKET_IFNAME": "lo",
     }
     if flags.gpus > 1:  # torchrun gives its workers their own
+        on_a_node = min(flags.gpus, 8)  # the ranks that share the host's memory
         settings |= dict(
-            RANK=0, LOCAL_RANK=0, WORLD_SIZE=flags.gpus, LOCAL_WORLD_SIZE=flags.gpus, MASTER_ADDR="127.0.0.1"
+            RANK=0, LOCAL_RANK=0, WORLD_SIZE=flags.gpus, LOCAL_WORLD_SIZE=on_a_node, MASTER_ADDR="127.0.0.1"
         )
     os.environ |= {name: str(value) for name, value in settings.items()}
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)

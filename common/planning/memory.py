@@ -207,21 +207,26 @@ def _to_step(job: Job, work: Workload, machine: Machine, gradients: float) -> fl
     of_a_block = tokens * per_token + _attention_masks(job, work, tokens)
     weights_of_a_block = 2 * model.largest_block * model.itemsize  # cast, and fake-quantized
     of_a_kept_block = of_a_block + (weights_of_a_block if machine.ranks == 1 and not plan.adapter else 0)
-    kept = (model.blocks - work.recomputed_blocks) * of_a_kept_block
+    # A recomputed block's activations take the place of a later block's, if one kept any.
+    kept = max((model.blocks - work.recomputed_blocks) * of_a_kept_block, of_a_block)
     kept += work.recomputed_blocks * tokens * model.width * model.itemsize
 
-    gathered = gathered_bytes(model, machine) + (gathered_bytes(job.teacher, machine) if job.teacher else 0)
-    backward = of_a_block + weights_of_a_block
+    gathered = gathered_bytes(model, machine)
+    if job.teacher:  # its blocks are done before the student's begin
+        gathered += (job.teacher.outside_blocks + job.teacher.largest_block) * job.teacher.itemsize
     if plan.adapter:
-        backward += _to_derive_a_weight(job)
-        reducing = 0.0
+        backward = max(weights_of_a_block, _to_derive_a_weight(job))
+        head_gradient = last_exchange = 0
     else:  # a unit's gradients are whole, and are copied to float32 for the exchange
-        backward += model.largest_block * (model.itemsize + 4)
-        reducing = model.outside_blocks * (model.itemsize + 4)
-    after_forward = kept + max(8 * _logits(model, tokens, machine), backward) + reducing
+        backward = weights_of_a_block + model.largest_block * (model.itemsize + 4)
+        head_gradient = model.vocabulary * model.width * model.itemsize
+        last_exchange = model.outside_blocks * (model.itemsize + 4)
+    logits = (14 if job.teacher else 8) * _logits(model, tokens, machine)
+    after_forward = kept + max(logits, backward) + head_gradient
     if sequences > work.per_device_train_batch_size:  # an earlier batch has left its gradients
         after_forward += gradients
-    return gathered + max(after_forward, gradients + max(backward, reducing))
+    after_backward = gradients + max(of_a_block + backward + head_gradient, last_exchange)
+    return gathered + max(after_forward, after_backward)
 
 
 def _to_calibrate(job: Job, algorithm: str | None, machine: Machine) -> float:

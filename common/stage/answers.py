@@ -45,14 +45,17 @@ def greedy_answers(
     by_length = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))  # so that little is padded
     longest = min(len(prompts[by_length[-1]]) + sampling.new_tokens, sampling.longest)
     batches = batches_for_rank(by_length, min(max(tokens // longest, 1), _MOST_PROMPTS_AT_ONCE))
-    mine: dict[int, list[int]] = {}
+    mine: list[list[int]] = []
     with progress_bar("answering", len(batches)) as progress:
         for batch in batches:
-            for answers in sample_tokens(model, [prompts[index] for index in batch], sampling, _middle):
-                mine.update(zip(batch, answers, strict=True))
+            so_far = list(sample_tokens(model, [prompts[index] for index in batch], sampling, _middle))
+            mine += so_far[-1] if so_far else []
             progress.update()
-    everyones = {index: answer for part in gather(mine) for index, answer in part.items()}
-    return [everyones[index] for index in range(len(prompts))]
+    by_rank = gather(mine)
+    in_order: list[list[int]] = [[]] * len(prompts)
+    for place, index in enumerate(by_length):  # the prompts were dealt out to the ranks in turn
+        in_order[index] = by_rank[place % len(by_rank)][place // len(by_rank)]
+    return in_order
 
 
 def _middle(count: int) -> np.ndarray:

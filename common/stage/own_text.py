@@ -1,15 +1,14 @@
 """Give a run the text that its original writes. The run keeps a copy, since other hardware would sample other text."""
 
 import gc
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any
+
+from torch import Tensor
 
 from ..calibration.sensitivity import SAMPLES_FOR_SENSITIVITY
-from ..data.batches import batches_for_rank
 from ..data.own_prompts import Prompts
 from ..data.own_text import OwnText, Part, parts_of, write_part
 from ..data.selection import Documents
@@ -20,7 +19,7 @@ from ..storage.identity import digest_of
 from ..storage.kept_outputs import write_hidden_states
 from ..storage.model_folder import ModelFolder
 from ..system.files import cache_folder, write_text
-from ..system.ranks import gather, on_main, progress_bar, together
+from ..system.ranks import gather, on_main, progress_bar, rank, together, world_size
 from .deciding import sampling_fit
 from .frozen import teachers_bytes
 from .provenance import read_data
@@ -132,19 +131,21 @@ def _write_parts(
     cache, length = _cache_of(source, flags), flags.picked(OwnText).length
     model = source.load_frozen(replace(flags.picked(LoadOptions), streams_blocks=False))
     prompts = Prompts(source.tokenizer, length)
-    rounds = batches_for_rank(parts, 1)
+    rounds = [parts[start : start + world_size()] for start in range(0, len(parts), world_size())]
     with progress_bar("writing text", len(rounds) * length) as progress:
-        for number, mine in enumerate(rounds, 1):
-            part = mine[0] if mine else None
+        for number, of_all_ranks in enumerate(rounds, 1):
+            part = of_all_ranks[rank()] if rank() < len(of_all_ranks) else None
             text, states = write_part(model, prompts, part, flags.seed, is_gathered, progress)
             progress.update(number * length - progress.n)  # the prompts' tokens
-            to_keep = [each for each in mine if keeps_states and _lacks_states(cache, each)]
-            kept = [(_file_of(cache, each, "safetensors"), states) for each in to_keep]
-            together(partial(_write_each, write_hidden_states, kept))
-            texts = [(_file_of(cache, each, "jsonl"), its_text) for each, its_text in gather((part, text)) if each]
-            on_main(partial(_write_each, write_text, texts))
+            together(partial(_store_states, cache, part if keeps_states else None, states))
+            on_main(partial(_store_texts, cache, of_all_ranks, gather(text)))
 
 
-def _write_each(write: Callable[[Path, Any], None], contents: list[tuple[Path, Any]]) -> None:
-    for file, content in contents:
-        write(file, content)
+def _store_states(cache: Path, part: Part | None, states: list[tuple[list[int], Tensor]]) -> None:
+    if part and _lacks_states(cache, part):
+        write_hidden_states(_file_of(cache, part, "safetensors"), states)
+
+
+def _store_texts(cache: Path, parts: list[Part], texts: list[str]) -> None:
+    for part, text in zip(parts, texts, strict=False):  # in the last round, some ranks have no part
+        write_text(_file_of(cache, part, "jsonl"), text)

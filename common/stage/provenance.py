@@ -1,4 +1,7 @@
-"""What a run is made from: its models, its data and the files that its flags name. Recorded once, and checked after."""
+"""What a run is made from: its models, its data and the files that its flags name. Recorded once, and checked after.
+
+A script that has changed gets only a warning, so that a run can go on after a fix or an upgrade.
+"""
 
 import os
 from functools import partial

@@ -41,7 +41,8 @@ _at_last_event, _pid = dict.fromkeys(COUNTED, 0), os.getpid()
 
 def _callers(skipped=_NOT_THE_CALLER):
     """The innermost first. A backward pass has a thread of its own, so the main thread's frames follow."""
-    starts, main = [sys._getframe()], threading.main_thread().ident
+    # Not this function's own frame: that would be a reference cycle, and keep every caller's tensors.
+    starts, main = [sys._getframe(1)], threading.main_thread().ident
     for frame in starts if threading.get_ident() == main else [*starts, sys._current_frames().get(main)]:
         while frame:
             if not frame.f_code.co_filename.startswith(skipped):
