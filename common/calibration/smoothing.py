@@ -3,6 +3,8 @@
 The layer's output stays the same, but outliers move from the activations into the weights. The division is folded into
 whatever produces that input, so an export needs nothing extra. We find that producer by trying, and not from a table of
 architectures: a fold is right if it leaves every output of the block as it was.
+
+Smoothing misleads pruning that is unstructured or goes by magnitude, so reconstruction leaves it out there.
 """
 
 from collections.abc import Callable, Iterator

@@ -3,6 +3,8 @@
 Few templates mark the assistant's turns, and many rewrite earlier turns as the conversation grows, so neither markers
 nor prefixes can be relied on. Instead the conversation is rendered again with one answer replaced by a mark. What
 stands before and after the mark is the template's and the other turns'; the rest is that answer.
+
+A template's date is always 1 January 2025, so that the tokens never change.
 """
 
 import json

@@ -1,6 +1,9 @@
 """Reads the rows of one file: JSON, a table, Parquet, Arrow or running text, compressed or not.
 
 Each row comes with its *place*, which is its file and line as a message names them.
+
+A table's cell can hold a list as JSON. In Parquet and Arrow, a null inside an object counts as a key that is not there,
+since they fill such keys in. A file of an unknown kind is a running text, unless it begins as JSON or a table does.
 """
 
 import bz2

@@ -1,4 +1,13 @@
-"""Works out what a row of a data set holds: a text, a conversation, or tokens."""
+"""Works out what a row of a data set holds: a text, a conversation, or tokens.
+
+FIELDS and FORMS list the columns. Within a conversation:
+
+- A turn is not learned if its `weight`, `loss`, `loss_scale`, `train` or `training` is 0 or false, if it is `masked`,
+  or if it is inside a `prompt`. Other weights are refused. A conversation whose `label` is false is left out.
+- Reasoning is `<think>...</think>` in the content, or a turn's `reasoning_content`, `reasoning` or `thinking`.
+  Templates often drop that of earlier answers, and the run says so.
+- Tool calls are learned, and their results are not. Where the template cannot render tools, they become tagged text.
+"""
 
 import functools
 import json

@@ -1,4 +1,8 @@
-"""Chooses the documents to train on and to evaluate on, mixes or streams their sources, and summarizes the result."""
+"""Chooses the documents to train on and to evaluate on, mixes or streams their sources, and summarizes the result.
+
+A stream has equal shares of its sources unless they are weighted, and calibration takes its first rows. A broken row in
+it is left out with a warning when it is reached.
+"""
 
 import hashlib
 import random

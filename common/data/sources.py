@@ -1,4 +1,8 @@
-"""Finds and reads what a name in --dataset stands for: a file, a folder, a glob, or a data set on the hub."""
+"""Finds and reads what a name in --dataset stands for: a file, a folder, a glob, or a data set on the hub.
+
+If some of a folder's files are named for the split, only those are read. A `save_to_disk` folder, a clone and a name on
+the hub go through `datasets`, and their split may be a slice such as `train[:10%]`.
+"""
 
 import glob
 import os

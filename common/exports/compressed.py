@@ -2,6 +2,13 @@
 
 The library's own compressor would round the weights again, so the codes are packed here. Its decompressor, which is
 what transformers loads with, reads them back.
+
+Pruned weights are stored as zeros, since vLLM refuses a sparsity config.
+
+Every engine gets the same weights, but rounds activations itself. Training follows vLLM, which does that in float32.
+transformers does it in bfloat16, divides INT8's largest value by 127.5 and not by 127, and may choose an MX scale that
+saturates. So the tests allow its loss to differ by 0.3%. Some vLLM kernels multiply by the scale's reciprocal, which
+can move a near tie to the next code.
 """
 
 import re

@@ -1,4 +1,15 @@
-"""--format gguf: one file for llama.cpp, whose blocks are filled with the trained codes."""
+"""--format gguf: one file for llama.cpp, whose blocks are filled with the trained codes.
+
+The file has the chat template, up to three stop tokens, and the sampling settings of the generation config. As in
+transformers, a model without `do_sample` answers greedily. Integer groups must be whole rows or multiples of 32. RoPE
+may be scaled as in Llama 3, linearly, by YaRN with its default options, or by Phi's LongRoPE.
+
+These differences from transformers remain:
+
+- llama.cpp has a sliding window only for Gemma and gpt-oss, so for other families the context is limited to the window.
+- It skips Qwen's Unicode normalization, and rounds the ends of gpt-oss's YaRN ramp.
+- It cannot imitate every tokenizer (gguf_reading.py). Of published ones, only SmolLM2's and GPT-2's were compared.
+"""
 
 import math
 import re

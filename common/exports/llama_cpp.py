@@ -2,6 +2,9 @@
 
 llama-server gives no logits for a prompt, but it gives the last hidden states as "embeddings". Their product with the
 file's own head is the logits, and a probe checks that against the server's prediction.
+
+The file is given the reference model's tokens, so it must have that vocabulary. The server withholds an answer that is
+not valid UTF-8, which then counts as empty and never ending.
 """
 
 import json

@@ -1,4 +1,8 @@
-"""--format mlx: mlx-lm's affine layout, where a weight is `scale * field + bias` in groups of 32, 64 or 128."""
+"""--format mlx: mlx-lm's affine layout, where a weight is `scale * field + bias` in groups of 32, 64 or 128.
+
+That holds integer codes, negative scales, Q4_K and Q5_K exactly. With zero points the scales and biases are float32,
+since bfloat16 would round the bias. DeepSeek's `kv_b_proj` is written unpacked, since mlx-lm would round it again.
+"""
 
 import re
 import shlex

@@ -1,4 +1,16 @@
-"""The Modelfile beside a GGUF file: the template, the default system prompt, the stop tokens and the sampling."""
+"""The Modelfile beside a GGUF file: the template, the default system prompt, the stop tokens and the sampling.
+
+Where the model reasons, `think: true` is its default mode, and no level of effort is passed on. Where a template's
+tools are not plain JSON, as in Llama 3, Qwen3.5 and gpt-oss, Ollama refuses a request with tools. How it finds calls
+and reasoning in an answer was only read in its source.
+
+No Modelfile can change these habits of Ollama's:
+
+- It joins neighbouring messages of one role.
+- It sorts a tool's parameters and a call's arguments by name, and drops the parts of a schema that it does not know.
+- Its sliding window in Gemma 3 and gpt-oss is one token too wide.
+- In Qwen3.5 it gives other tokens to words with combining marks, as in Hindi or Thai.
+"""
 
 import json
 import re

@@ -9,6 +9,11 @@ returns a code for each x, and autograd takes the gradient that it defines. This
         return codes.detach() + 0.5 * (codes - codes.detach())
 
 A finished stage stores weights whose nearest codes are the function's, so that export needs no function.
+
+A scale may be negative. One that moves its weights with it has the gradient at fixed codes, whatever the function
+(training/learned_scales.py). The backward pass may call the function again, with the same random numbers. It may draw
+numbers only while `torch.is_grad_enabled()`, since evaluation and saving must see one model. A checkpoint whose codes
+are not the nearest can be resumed, but not exported. Calibration, activations and the KV cache still round to nearest.
 """
 
 from collections.abc import Callable

@@ -5,6 +5,9 @@
 - The K-quants and IQ4_XS quantize the scales too. Each group's scale or offset is a whole number up to `max_subscale`,
   times a float16 unit that a super-block of 256 weights shares. scale_search.py chooses that unit.
 - The codes of IQ4_NL and IQ4_XS are unevenly spaced, so they are listed, as `levels`.
+
+Training changes the codes of all types, and leaves the scales of those with offsets or quantized scales as they were
+calibrated. A type with an offset or with levels has no code for zero, so it is not pruned.
 """
 
 from functools import cache

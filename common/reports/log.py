@@ -1,4 +1,8 @@
-"""Write log.jsonl, and show its lines on the screen, in TensorBoard or in Weights & Biases."""
+"""Write log.jsonl, and show its lines on the screen, in TensorBoard or in Weights & Biases.
+
+A line has each term of a step's loss, or an evaluation, with `eval_<name>/kl` for several data sets. `perplexity` and
+`step_loss` are the labels' alone, and `distill_step_loss` is the teacher's weighted terms. What is not finite is null.
+"""
 
 import hashlib
 import json

@@ -1,4 +1,14 @@
-"""Present a run's results: metrics.json, its last lines on the screen, and the stage's README."""
+"""Present a run's results: metrics.json, its last lines on the screen, and the stage's README.
+
+Beside the figures in _MEANINGS, metrics.json has:
+
+    by_dataset          the same figures for each data set, under its name as it was given
+    objective           the script's own loss on the evaluation data, which decides the weights that a run ends on
+    answers             both models' greedy answers to the first evaluation rows, and the expected ones
+    tokens_per_second   without padding, evaluation, saving and the first step
+    peak_memory_gb      the highest rank's: allocated on a GPU, and resident on a CPU
+    sparsity, quantized shares of the projections' weights
+"""
 
 import json
 import shlex

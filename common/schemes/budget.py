@@ -1,6 +1,8 @@
 """Chooses mixed precision for --target_size: a format for each layer, for the least KL within a number of bytes.
 
 The KL that a layer causes is taken to be its format's squared error times the layer's sensitivity.
+
+The layers that vLLM fuses get one format, and so do all experts. Quantized activations follow their weights.
 """
 
 import heapq

@@ -1,6 +1,9 @@
 """Gives each tensor the type that llama-quantize gives it for a name such as Q4_K_M, without an importance matrix.
 
 The tests compare this with the program itself.
+
+A tensor whose width is no multiple of 256 gets a simpler type. So does Qwen3.5's `linear_attn.out_proj` where there are
+more value heads than key heads: llama.cpp reads its columns in another order, which would cut blocks of 256.
 """
 
 import re

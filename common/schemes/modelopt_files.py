@@ -1,4 +1,10 @@
-"""Reads ModelOpt's YAML as it is published: with `imports` of other files, and with the rules under `quantize`."""
+"""Reads ModelOpt's YAML as it is published: with `imports` of other files, and with the rules under `quantize`.
+
+An import is looked for from the working directory, from each folder above the file, and in an installed ModelOpt. The
+commonest ones are known here, so most general recipes also work when copied alone. `use_constant_amax` gives the KV
+cache a scale of 1. `layerwise` and `fp8_scale_sweep` change nothing, since calibration always goes by blocks and `mse`
+always searches.
+"""
 
 import importlib.util
 import re

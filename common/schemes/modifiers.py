@@ -1,4 +1,16 @@
-"""Turns the modifiers of one recipe stage into plain settings. Each modifier is one function, listed in MODIFIERS."""
+"""Turns the modifiers of one recipe stage into plain settings. Each modifier is one function, listed in MODIFIERS.
+
+They follow llm-compressor 0.15, and its version 0.8 for the modifiers that prune and train. A stage holds each modifier
+once, and only one that prunes. These meanings differ:
+
+- A target that matches projections, such as `Linear`, spares the head, embeddings and routers.
+- A modifier with no `start` is active at once, and not never.
+- MagnitudePruning's masks stay after its `end`, and its `update` counts epochs.
+- `kl_divergence` is for `lm_head`, and always applies the softmax.
+- The loss is divided by `orig_scale` (`square_head`) or by the sum of both scales (`kl_divergence`).
+- AWQ and SmoothQuant find their own mappings, and a stage with GPTQ solves all its layers by it.
+- A named scheme's groups of 128 shrink to fit a layer, and an `mse` observer selects our scale search.
+"""
 
 import math
 import re

@@ -1,4 +1,14 @@
-"""Reads --quant_cfg (a name, a rule file or a mapping) into ordered rules. assignment.py applies them to a model."""
+"""Reads --quant_cfg (a name, a rule file or a mapping) into ordered rules. assignment.py applies them to a model.
+
+A rule file means what it means in ModelOpt 0.49, but for these points:
+
+- The head, embeddings, routers and KV cache are quantized only by a rule that matches no projection. Naming a tied head
+  or embedding unties the two, unless the file says `tied: true`. Keys and values must be alike.
+- A quantizer that has no `cfg` is off, and not INT8.
+- A rule that matches nothing is an error, and without `algorithm` ours is used. Neither holds in a published recipe.
+- `symmetric`, `tied` and a format's name as a `cfg` are our additions. `INT8_GROUPS` is INT8 in groups of 128.
+- `parent_class` may be `nn.Linear` or `nn.Embedding`. Other fields are accepted at their defaults, or refused by name.
+"""
 
 import re
 from collections.abc import Collection

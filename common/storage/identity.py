@@ -1,4 +1,8 @@
-"""Hashes of every byte of a model's files, which tell it from any other model wherever it lies."""
+"""Hashes of every byte of a model's files, which tell it from any other model wherever it lies.
+
+A large file is hashed once. The hash is kept in `nanoqat/sha256` in the cache until the file changes, and a model from
+the hub comes with its hashes.
+"""
 
 import hashlib
 import json

@@ -1,4 +1,9 @@
-"""Checkpoints that are published packed (FP8, MXFP4, compressed-tensors), read as plain ones, a tensor at a time."""
+"""Checkpoints that are published packed (FP8, MXFP4, compressed-tensors), read as plain ones, a tensor at a time.
+
+Any rounding of activations in the config is not applied. Training starts from the published codes and scales of each
+layer that keeps its format, with float32 scales rounded to the chain's dtype. That does not hold for NVFP4 or scales
+per tensor, or with pruning, smoothing or `--calib_algorithm reconstruct`.
+"""
 
 import math
 import re

@@ -1,4 +1,13 @@
-"""The plan and the tensors of a stage: how they are stored, and how they change on the way from and to training."""
+"""The plan and the tensors of a stage: how they are stored, and how they change on the way from and to training.
+
+In the subfolders, layers have the names that transformers gives them once loaded:
+
+    weights/        <layer>.weight, [N, K] or [experts, N, K]: unrounded, masked, and with any adapter merged.
+                    With --compress it is the codes, as a little-endian stream of int32 words along K, with no merge.
+    quantization/   <layer>.scale, .zero_point, .global_scale, .input_scale and .kv_scales. In those of llama.cpp's
+                    types that have offsets, .zero_point is the offset, and a value is code * scale - offset.
+    masks/          <layer>.mask, true where a weight is kept
+"""
 
 import hashlib
 import math
