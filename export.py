@@ -71,7 +71,7 @@ def export(flags: Flags) -> None:
         (draft / "README.md").write_text(card, encoding="utf-8")
         after = exports.weight_bytes(draft)
 
-    common.say("Every tensor was read back, and equals the stage's.")
+    common.say("Checked: the written weights are exactly the trained ones.")
     common.say(f"Size: {size(before)} -> {size(after)} ({after / before:.0%})")
     common.say("\n    ".join(["Serve it with:", *writer.commands(served, flags.output_dir)]))
     if repository:

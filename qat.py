@@ -26,8 +26,8 @@ if TYPE_CHECKING:  # importing torch here would make --help wait for it
 class Flags(common.StageFlags):
     quantize_after: float | None = common.flag(
         None,
-        "train unquantized for this many steps, or this share of them if below 1, and calibrate then (default: 0.8 "
-        "in runs of 100 steps or more, with --lora or from 4 bits up)",
+        "train unquantized for this many steps, or this share of them if below 1, and only then quantize (default: "
+        "0.8. It is 0 in a run of under 100 steps, and for weights of under 4 bits)",
         at_least=0,
     )
     teacher_model: str | None = None  # no flag: `main` decides

@@ -26,7 +26,7 @@ class Flags(common.SparseTrainingFlags, common.PruningFlags, common.Distillation
     # A teacher's signal bears a higher rate than labels do, and the dense model's blocks match the student's.
     learning_rate: float = common.flag(
         None,
-        "peak rate (default: 5e-4 with a teacher, or 3e-4 with --lora too; on labels it follows the model's width)",
+        "the peak learning rate (default: 5e-4 with a teacher, 3e-4 with --lora too, and otherwise by the model)",
         at_least=0,
         when={"teacher_model=None": None, "lora": 3e-4, "teacher_model": 5e-4},
     )

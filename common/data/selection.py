@@ -434,7 +434,7 @@ def _summary(title: str, parts: _Parts, by_source: _Parts) -> list[str]:
     tokens = _column(parts, "length").sum()
     labelled = _column(parts, "labelled").sum()
     truncated = _column(parts, "truncated").sum()
-    totals = f"{_size(parts):,} rows, {tokens:,} tokens, {labelled / tokens:.0%} with labels"
+    totals = f"{_size(parts):,} rows, {tokens:,} tokens of which {labelled / tokens:.0%} are to be predicted"
     lines = [f"{title}: {totals}, {truncated:,} rows truncated"]
     for part in by_source:
         if by_source is parts:

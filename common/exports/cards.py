@@ -37,7 +37,7 @@ def model_card(model: CodedModel, format_name: str, commands: list, warnings: li
     if sparsity := model.metrics.get("sparsity"):
         lines += [f"- {sparsity:.1%} of the eligible weights are pruned, and stored as zeros."]
     lines += ["", "## Stages", "", *(f"{number}. {_describe(flags)}" for number, flags in enumerate(stages, 1))]
-    lines += _figures(model.metrics, is_fine_tune)
+    lines += _figures(model.metrics, is_fine_tune, stages[-1].get("quantize_after") if stages else None)
     # Indented code, unlike a fence, cannot be closed by anything in a path.
     lines += ["", "## Serving", "", *(f"    {line}" for line in "\n".join(commands).splitlines())]
     lines += [f"\nWarning: {_text(warning)}" for warning in warnings]
@@ -69,6 +69,7 @@ def _learned_a_task(flags: dict[str, Any]) -> bool:
 def _describe(flags: dict[str, Any]) -> str:
     """Say what a run did, on which data, and with which settings."""
     work = [f"pruned to {flags['sparsity']} by {flags['prune_algorithm']}"] if flags.get("sparsity") else []
+    work += [f"trained unquantized for {flags['quantize_after']} steps"] if flags.get("quantize_after") else []
     work += [f"calibrated by {flags['calib_algorithm']}"] if flags.get("calib_algorithm") else []
     if flags.get("do_train"):
         teacher = "the original" if flags["teacher_model"] == "self" else "a teacher"
@@ -93,9 +94,10 @@ def _settings(flags: dict[str, Any]) -> str:
     return ", ".join(f"`{name}` {value:{'g' if isinstance(value, float) else ''}}" for name, value in values.items())
 
 
-def _figures(metrics: dict[str, Any], is_fine_tune: bool) -> list[str]:
+def _figures(metrics: dict[str, Any], is_fine_tune: bool, unquantized_steps: int | None) -> list[str]:
     """Tabulate the last stage's figures. A fine-tune is meant to leave the original, so its KL is left out."""
-    rows = {label: metrics[key] for key, label in _ROWS.items() if metrics.get(key)}
+    labels = _ROWS | ({"start": f"compressed after {unquantized_steps} steps"} if unquantized_steps else {})
+    rows = {label: metrics[key] for key, label in labels.items() if metrics.get(key)}
     if not rows:
         return []
     measured = {key for row in rows.values() for key in row} - ({"kl"} if is_fine_tune else set())

@@ -27,7 +27,9 @@ def report_exports(model: ModelFolder, plan: Plan, dry_run: bool) -> None:
     of_vllm = warnings_for(stage.in_matrices.layers, model.config.model_type)
     reasons = "".join(f"\n  {reason}" for reason in [*of_vllm, *refused.values()])
     if serving:
-        say(f"These engines can serve it at its small size: {', '.join(serving)}.{reasons if dry_run else ''}")
+        say(f"These engines can serve it at its small size: {', '.join(serving)}.")
+        if dry_run and reasons:
+            say(f"You can ignore the next lines, unless you wanted another engine or format:{reasons}")
     else:
         warn(f"no engine can serve the result at its small size.{reasons}")
     if (packed := "gguf" if plan.has_gguf_types else "compressed-tensors") in able:

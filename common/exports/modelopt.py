@@ -36,7 +36,7 @@ def algorithm(model: CodedModel) -> str:
     schemes = set(model.schemes.values())
     if len(schemes) == 1 and (found := ALGORITHMS.get(next(iter(schemes)))):
         return found
-    held = "; and ".join(sorted(engines.describe(*scheme) for scheme in schemes)) or "only a quantized KV cache"
+    held = "; ".join(sorted(engines.describe(*scheme) for scheme in schemes)) or "only a quantized KV cache"
     raise UserError(
         f"--format modelopt cannot hold this stage, which has {held}. For that, calibrate "
         "with --quant_cfg FP8_DEFAULT, FP8_PER_CHANNEL_PER_TOKEN, NVFP4_W_NVFP4_A or NVFP4_W."

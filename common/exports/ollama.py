@@ -90,4 +90,5 @@ def commands(model: CodedModel, folder: str) -> list[str]:
         return []
     words = re.findall(r"[a-z0-9]+(?:\.[0-9]+)?", f"{model.public_name} {model.plan.quant_cfg or ''}".lower())
     name = f"{'-'.join(words)[:60].strip('-.') or 'model'}-{model.checksum:08x}"
-    return [f"(cd {shlex.quote(folder)} && ollama create {name} && ollama run {name})"]
+    commands = f"ollama create {name} && ollama run {name}"
+    return [commands if folder == "." else f"(cd {shlex.quote(folder)} && {commands})"]

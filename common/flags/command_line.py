@@ -94,8 +94,8 @@ def section_of(flags_class: type, name: str) -> str:
 
 
 def help_of(field: dataclasses.Field) -> str:
-    """Return a flag's help, with its defaults."""
-    if field.default in (None, "", dataclasses.MISSING):
+    """Return a flag's help, with its defaults unless it states them itself."""
+    if field.default in (None, "", dataclasses.MISSING) or "(default: " in field.metadata["help"]:
         return field.metadata["help"]
     others = [f"{value} with --{flag.replace('=', ' ')}" for flag, value in (field.metadata["when"] or {}).items()]
     usual = str(field.default).lower() if isinstance(field.default, bool) else str(field.default)

@@ -79,8 +79,8 @@ class DataFlags:
     dataset_weights: list[float] = flag([], "each dataset's share of the rows, such as 3 1")
     own_text_share: float | None = flag(
         None,
-        "the share of text that the model writes itself, which is added to your data so that it keeps its other "
-        "skills (default: 0.25 beside one dataset, in calibration and distillation)",
+        "the share of the text for calibration and distillation that the model writes itself, so that it keeps the "
+        "skills that your data does not show (default: 0.25 if you give a single --dataset)",
         at_least=0,
     )
     dataset_config: str | None = flag(None, "the configuration (subset) of a dataset on the Hub")
@@ -135,8 +135,8 @@ class QuantizationFlags:
     )
     smoothing_strength: float | None = flag(
         None,
-        "apply SmoothQuant first, which helps quantized activations. From 0 to 1: the higher, the more of their "
-        "outliers move into the weights",
+        "apply SmoothQuant first, with a strength from 0 to 1, such as 0.8. That makes the activations easier to "
+        "quantize, and the weights harder",
         at_least=0,
     )
     dampening: float = flag(
@@ -187,26 +187,25 @@ class TrainingFlags:
     do_train: bool = flag(True, "false skips training, so the run only calibrates, evaluates and saves")
     max_steps: int = flag(-1, "optimizer steps; if positive, it overrides --num_train_epochs", at_least=-1)
     num_train_epochs: float = flag(
-        1.0, "passes over the data. When learning from labels, the default follows the data's size", at_least=0
+        1.0, "passes over the data (default: 1 with a teacher, and otherwise more the fewer rows there are)", at_least=0
     )
     # A step of an adapter moves the merged weight about a tenth as far as a step of its own.
     learning_rate: float = flag(
         1e-5,
-        "the peak learning rate. Leave it out: the run then chooses rates from the model's width and from what "
-        "calibration lost, and prints them",
+        "the peak learning rate (default: the run chooses one for the model, and prints it)",
         at_least=0,
         when={"lora": 3e-4, "teacher_model": 3e-5},
     )
     scale_learning_rate: float = flag(
         5e-4,
-        "the peak learning rate of the quantization scales; 0 freezes them. Integer formats choose their own unless "
-        "you give one",
+        "the peak learning rate of the scales, which turn quantized numbers back into weights; 0 freezes them "
+        "(default: the run chooses one for the format, and prints it)",
         at_least=0,
     )
     lr_scheduler_type: str = flag("linear", "how the learning rates fall during the run", choices=SCHEDULES)
     warmup_steps: float = flag(
         0.0,
-        "steps of warm-up, or a share of all steps if below 1. When learning from labels, the default is 0.05",
+        "steps of warm-up, or a share of all steps if below 1 (default: 0 with a teacher, and otherwise 0.05)",
         at_least=0,
     )
     weight_decay: float = flag(0.0, "AdamW's decay, on matrices only", at_least=0)
@@ -222,7 +221,7 @@ class TrainingFlags:
     )
     per_device_train_batch_size: int = flag(
         4,
-        "sequences that one GPU trains on at once. When learning from labels, the default follows the data's size",
+        "sequences that one GPU trains on at once (default: 4 with a teacher, and otherwise by the data's size)",
         at_least=1,
     )
     gradient_accumulation_steps: int = flag(1, "batches that each GPU adds up for one optimizer step", at_least=1)
@@ -240,14 +239,20 @@ class ProgressFlags:
     """Progress"""
 
     logging_steps: int = flag(10, "steps between lines of log.jsonl", at_least=1)
-    eval_steps: int = flag(0, "steps between evaluations; 0 evaluates at the start and the end only", at_least=0)
+    eval_steps: int = flag(
+        0,
+        "steps between evaluations (default: the run evaluates at its start and its end. A fine-tune of several "
+        "epochs evaluates six times)",
+        at_least=0,
+    )
     save_steps: int = flag(500, "steps between checkpoints; 0 is never", at_least=0)
     save_minutes: float = flag(30.0, "minutes between checkpoints; 0 is never", at_least=0)
     save_total_limit: int = flag(2, "checkpoints to keep; 0 keeps all", at_least=0)
     load_best_model_at_end: bool | None = flag(
         None,
-        "true ends the run on the weights that evaluated best, and false on the last ones (default: true without "
-        "--dataset or for several epochs of labels; otherwise the better of the first and the last)",
+        "true ends the run on the weights that evaluated best, and false on the last ones (default: the best in a "
+        "fine-tune of several epochs, or without --dataset. Any other run ends on the last, unless they are worse "
+        "than its start)",
     )
     resume_from_checkpoint: str | None = flag(None, "a checkpoint to go on from (default: the newest in --output_dir)")
     report_to: list[str] = flag([], "also log to these", choices=["none", "tensorboard", "wandb"])

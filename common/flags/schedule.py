@@ -39,10 +39,11 @@ def for_labels(flags: Settings, model: ModelFolder, data: Data) -> tuple[Setting
         width = model.width
         if flags.lora:
             decided["learning_rate"] = _LORA_RATE_TIMES_ROOT_OF_WIDTH / math.sqrt(width)
-            rules.append(f"peak rate: {_LORA_RATE_TIMES_ROOT_OF_WIDTH} / sqrt(hidden size {width})")
+            rule = f"{_LORA_RATE_TIMES_ROOT_OF_WIDTH} / sqrt(hidden size {width})"
         else:
             decided["learning_rate"] = _RATE_TIMES_WIDTH / width
-            rules.append(f"peak rate: {_RATE_TIMES_WIDTH} / hidden size {width}")
+            rule = f"{_RATE_TIMES_WIDTH} / hidden size {width}"
+        rules.append(f"learning rate: {decided['learning_rate']:.3g}, from {rule}")
     return flags.having(**decided), rules
 
 

@@ -75,6 +75,7 @@ class Workload:
     calib_algorithm: str | None
     target_size: str | None
     attn_implementation: str | None
+    torch_compile: bool
 
 
 class Job(NamedTuple):
@@ -117,7 +118,8 @@ def estimate(job: Job, work: Workload, machine: Machine) -> Needs:
         offloaded = at_rest + max(moments + gradients, of_original)
         at_rest = of_original = moments = gradients = 0
 
-    evaluating = at_rest + max(of_original, moments) + _to_evaluate(job, work, machine)
+    saving = moments + _to_derive_a_weight(job)
+    evaluating = at_rest + max(max(of_original, moments) + _to_evaluate(job, work, machine), saving)
     training = at_rest + moments + _to_step(job, work, machine, gradients) if work.do_train else 0
     calibrating = activations_on_host = 0.0
     if job.calibration_tokens:
@@ -161,6 +163,12 @@ def gathered_bytes(model: Sizes, machine: Machine) -> float:
     return (model.outside_blocks + blocks * model.largest_block) * model.itemsize
 
 
+def _beside_the_blocks(job: Job, other: Sizes | None) -> int:
+    """Return a fake-quantized head and embedding, and what stays gathered of a teacher or an original."""
+    of_the_other = other.outside_blocks * other.itemsize if other else 0
+    return 2 * _largest_outside_blocks(job) * job.model.itemsize + of_the_other
+
+
 def _logits(model: Sizes, tokens: int, machine: Machine) -> int:
     return min(tokens * model.vocabulary, LOGITS_PER_CHUNK[machine.kind])
 
@@ -192,8 +200,10 @@ def _to_evaluate(job: Job, work: Workload, machine: Machine) -> float:
     model = job.model
     tokens = work.per_device_eval_batch_size * job.length
     forward = tokens * model.activations + _attention_masks(job, work, tokens)
-    working = max(forward, 10 * _logits(model, tokens, machine), _to_derive_a_weight(job))
-    return gathered_bytes(model, machine) + gathered_bytes(job.teacher or model, machine) + working
+    is_one_kernel = work.torch_compile and not (job.plan.adapter or job.plan.packed)
+    weight = 2 * model.largest_layer * model.itemsize if is_one_kernel else _to_derive_a_weight(job)
+    working = max(forward + weight, 10 * _logits(model, tokens, machine))
+    return gathered_bytes(model, machine) + _beside_the_blocks(job, job.teacher or model) + working
 
 
 def _to_step(job: Job, work: Workload, machine: Machine, gradients: float) -> float:
@@ -211,9 +221,8 @@ def _to_step(job: Job, work: Workload, machine: Machine, gradients: float) -> fl
     kept = max((model.blocks - work.recomputed_blocks) * of_a_kept_block, of_a_block)
     kept += work.recomputed_blocks * tokens * model.width * model.itemsize
 
-    gathered = gathered_bytes(model, machine)
-    if job.teacher:  # its blocks are done before the student's begin
-        gathered += (job.teacher.outside_blocks + job.teacher.largest_block) * job.teacher.itemsize
+    gathered = gathered_bytes(model, machine) + _beside_the_blocks(job, job.teacher)
+    gathered += job.teacher.largest_block * job.teacher.itemsize if job.teacher else 0  # its buffer for gathering
     if plan.adapter:
         backward = max(weights_of_a_block, _to_derive_a_weight(job))
         head_gradient = last_exchange = 0

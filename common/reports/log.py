@@ -29,6 +29,7 @@ class Log:
         """Open the log, and drop its lines after step `keep_until`, since those steps will be taken again."""
         folder = output.path
         self.path = folder / "log.jsonl"
+        self.is_fine_tune = settings["towards"] == "labels"
         self.board: Any = None
         self.wandb: Any = None
         kept = (json.dumps(line) + "\n" for line in read_log(folder) if line["step"] <= keep_until)
@@ -48,7 +49,9 @@ class Log:
     def write(self, step: int, values: dict[str, float]) -> None:
         with self.path.open("a") as file:
             file.write(json.dumps(strict_json({"step": step, **values})) + "\n")
-        say(f"step {step}: " + ", ".join(f"{name} {value:.5g}" for name, value in values.items()))
+        # A fine-tune is meant to leave the original, and its distance from that would look like a failure.
+        shown = [name for name in values if not (self.is_fine_tune and name.endswith(("kl", "kl_p99", "agreement")))]
+        say(f"step {step}: " + ", ".join(f"{name} {values[name]:.5g}" for name in shown))
         if self.board:
             for name, value in values.items():
                 self.board.add_scalar(name, value, step)

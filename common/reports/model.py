@@ -27,7 +27,9 @@ def describe_plan(model: ModelFolder, plan: Plan, algorithm: str | None, pruning
         alike[f"left alone ({why})"].append(name)
 
     lines = [f"Quantization: {plan.quant_cfg or 'none'}" + (f", calibrated by {algorithm}" if algorithm else "")]
-    lines += [f"  {len(names):4} x {what}: {', '.join(kinds_of_layers(names))}" for what, names in alike.items()]
+    for what, names in alike.items():
+        count = "layer: " if len(names) == 1 else "layers:"
+        lines.append(f"  {len(names):4} {count} {what} ({', '.join(kinds_of_layers(names))})")
     if plan.weights:
         lines.append(_describe_bits(model, plan))
     return "\n".join(lines)

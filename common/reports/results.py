@@ -151,7 +151,7 @@ def stage_readme(
         flags = stage["flags"]
         given = {name: flags["unresolved"].get(name, flags.get(name)) for name in flags["given"]}
         commands.append(f"{shlex.quote(stage['script'] + '.py')} {as_words(given)}")
-    loading = "transformers loads it as the model that was evaluated, at the original's size."
+    loading = "transformers can load this folder, and gets the evaluated model, but at the original's size."
     if not loads:
         loading = "Only nanoqat loads it, since an ordinary model would not compute what was evaluated."
     sections = [

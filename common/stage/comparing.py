@@ -224,7 +224,8 @@ def report_comparison(comparison: Comparison, scores: list[Score]) -> None:
             write_comparison(draft, scores, questions, draws=not no_picture)
         unlock(output.path)
 
-    say(f"\n{table(scores)}\n\nAfter ± is half the width of the paired 95% interval. KL is from the first model.")
+    say(f"\n{table(scores)}\n\nKL and agreement compare a model with the first one.")
+    say("A difference that is smaller than the number after its ± may be chance (a paired 95% interval).")
     with holding(output.path):
         on_main(write)
     say(no_picture or f"The picture and the differences between all pairs are in {output.path / TABLE}.")

@@ -69,7 +69,7 @@ def decide(asked: Settings, flags: Settings, earlier: dict[str, Any] | None, tow
     if towards == "labels" or flags.learning_rate is None:  # a script may leave the rate to that schedule
         flags, rules = schedule.for_labels(flags, model, data)
         if rules and flags.do_train:
-            say("\n  ".join(["Defaults for learning from labels:", *rules]))
+            say("\n  ".join(["Defaults for this fine-tune:", *rules]))
     calibrates_on_text = bool(calibration and calibration.reads_data(plan))
     can_sample = on_main(lambda: sampling_fit(original, flags).fits)
     flags = defaults.for_data(flags, plan, data, calibrates_on_text, can_sample)

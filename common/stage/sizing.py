@@ -66,7 +66,7 @@ def describe_needs(run: Run) -> str:
     checkpoint = f" A checkpoint takes {roughly(disk.checkpoint)}." if run.flags.do_train else ""
     return (
         f"Memory per rank: about {roughly(needs.peak)} ({by_phase}), and {roughly(needs.on_host)} in host memory.\n"
-        f"  {_describe_machine(machine)} --num_gpus and --device_memory ask about other GPUs.\n"
+        f"  {_describe_machine(machine)} To plan for another machine, pass --num_gpus and --device_memory.\n"
         f"Disk: about {roughly(disk.fullest)}.{checkpoint}"
     )
 

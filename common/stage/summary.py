@@ -43,17 +43,22 @@ def describe_work(run: Run) -> str:
 def _describe_training(run: Run) -> str:
     flags = run.flags
     aim = f" towards {_TOWARDS[run.settings['towards']]}" if run.settings["towards"] else ""
-    steps = f"{run.steps} steps of {flags.global_batch_size} sequences, {run.training.steps_per_epoch} to an epoch"
-    rates = f"The peak rate is {flags.learning_rate:.3g}"
+    steps = f"{run.steps} steps of {flags.global_batch_size} sequences"
+    lines = [f"Training{aim}: {steps}. An epoch takes {run.training.steps_per_epoch} of those steps."]
     if flags.relative_rates:
-        rates = "The rates follow from what calibration lost"
-    elif run.plan.is_quantized:
-        rates += f", and {flags.scale_learning_rate:.3g} for the scales"
-    warm_up = f" It warms up for {run.training.warmup_steps} steps." if run.training.warmup_steps else ""
-    ending = " It ends on its best weights." if run.training.keeps_best else ""
+        lines.append("The learning rates follow from what calibration lost.")
+    else:
+        warm_up = f", reached at step {run.training.warmup_steps}" if run.training.warmup_steps else ""
+        lines.append(f"The peak learning rate is {flags.learning_rate:.3g}{warm_up}.")
+        if run.plan.is_quantized:
+            lines.append(f"That of the quantization scales is {flags.scale_learning_rate:.3g}.")
     if flags.quantize_after:
-        ending = f" It trains unquantized, and calibrates at step {flags.quantize_after} (--quantize_after).{ending}"
-    return f"Training{aim}: {steps}. {rates}.{warm_up}{ending}"
+        lines.append(f"The model is quantized only after step {flags.quantize_after} (--quantize_after).")
+    elif "quantize_after" in flags.taken and run.calibration and not (run.teacher or run.plan.packed):
+        lines.append("The model is quantized before the first step. --quantize_after would delay that.")
+    if run.training.keeps_best:
+        lines.append("The run ends on its best weights.")
+    return "\n  ".join(lines)
 
 
 def describe_dry_run(run: Run) -> str:

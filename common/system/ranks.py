@@ -142,13 +142,21 @@ def warn(text: str) -> None:
     say(f"warning: {text}", sys.stderr)
 
 
+class _LineByLine:
+    """Stands in for a terminal, without the carriage returns and spaces by which tqdm redraws its line."""
+
+    def write(self, text: str) -> None:
+        if text.strip():
+            print(text.strip(), file=sys.stderr, flush=True)
+
+
 def progress_bar(label: str, total: int, done: int = 0, shown: bool = True, delay: float = 0) -> tqdm:
     """Show a phase's progress and the time that is left, unless it ends within `delay` seconds."""
     options: dict[str, Any] = {"leave": False, "delay": delay}
     if not sys.stderr.isatty():  # a job's log keeps every refresh, so it gets few, a line each
         count = "{n_fmt}/{total_fmt} [{elapsed}<{remaining}" if total else "{n_fmt} [{elapsed}"
-        line = "{desc}: " + count + "{postfix}]\n"
-        options |= {"bar_format": line, "mininterval": 30, "maxinterval": 600, "position": 0}
+        line = "{desc}: " + count + "{postfix}]"
+        options |= {"file": _LineByLine(), "bar_format": line, "mininterval": 30, "maxinterval": 600, "position": 0}
     return tqdm(desc=label, total=total, initial=done, disable=not (shown and is_main()), **options)
 
 

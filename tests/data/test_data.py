@@ -127,7 +127,7 @@ def test_the_summary_counts_what_is_cut_and_left_out(tmp_path):
     assert data.train.lengths.tolist() == [8, 4, 8]
     assert TOKENIZER.eos_token_id not in data.train[-1].ids
     assert data.summary.replace(f"{tmp_path}/", "").splitlines() == [
-        "Training data: 3 rows, 20 tokens, 80% with labels, 2 rows truncated",
+        "Training data: 3 rows, 20 tokens of which 80% are to be predicted, 2 rows truncated",
         "  rows.jsonl: 3 rows from input_ids, labels, text; 1 left out with no label (first: rows.jsonl, line 3); "
         "2 left out for being empty (first: rows.jsonl, line 4); "
         "1 left out with no label within --model_max_length 8 (first: rows.jsonl, line 6); "

@@ -56,7 +56,7 @@ def recipe(tmp_path):
 def test_a_modelopt_recipe_with_imports(recipe, llama, text, tmp_path):
     said = stage("calibrate", llama, text, tmp_path / "out", "--quant_cfg", recipe, "--do_eval", "false").stdout
     assert "calibrated by max" in said
-    assert f"14 x weights {Spec('FP8', 'channel')}" in said
+    assert f"14 layers: weights {Spec('FP8', 'channel')}" in said
     assert "'*block_sparse_moe*weight_quantizer' matches nothing" in said
     assert torch.equal(tensors(tmp_path / "out")["model.layers.1.self_attn.kv_scales"].float(), torch.ones(2))
 

@@ -110,6 +110,10 @@ def test_a_delayed_run_is_a_plain_fine_tune_that_is_calibrated_and_goes_on(llama
     run("calibrate.py", *flags_for(whole / "checkpoint-6", task, tmp_path / "calibrated"), ranks=2)
     assert metrics(whole)["start"]["loss"] == pytest.approx(metrics(tmp_path / "calibrated")["final"]["loss"], abs=1e-4)
     assert not differing(*(export(each, tmp_path / each.name / "x") for each in (whole, whole / "checkpoint-10")))
+    card = (tmp_path / "whole/x/README.md").read_text()
+    assert (
+        "unquantized for 6 steps" in card and "| compressed after 6 steps |" in card and "before training" not in card
+    )
 
     for step in (4, 6, 8):
         resumed = ("--resume_from_checkpoint", whole / f"checkpoint-{step}")
@@ -152,7 +156,7 @@ def test_unquantized_steps_that_did_harm_are_dropped(llama, task, tmp_path):
 def test_quantization_is_delayed_by_default_from_4_bits_and_for_an_adapter(flags, delay, llama, task, tmp_path):
     flags = ("--quant_cfg", "INT4_W", *flags)
     said = run("qat.py", *flags_for(llama, task, tmp_path, "--max_steps", 200, "--dry_run", *flags)).stdout
-    assert re.findall(r"calibrates at step (\d+)", said) == ([str(delay)] if delay else [])
+    assert re.findall(r"quantized only after step (\d+)", said) == ([str(delay)] if delay else [])
 
 
 @pytest.mark.parametrize(
