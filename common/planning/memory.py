@@ -4,6 +4,7 @@ The factors were fitted to the allocator's peaks at full size: `python -m benchm
 """
 
 import math
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -14,6 +15,8 @@ from ..calibration.output_hessian import output_hessian_bytes
 from ..calibration.sensitivity import TOKENS_FOR_SENSITIVITY
 from ..model.architecture import describe_layers, find_blocks, text_size
 from ..model.probes import may_use_varlen_attention
+from ..quant.coordinate_descent import COLUMNS_PER_PRODUCT
+from ..quant.formats import Shape
 from ..quant.plan import LayerInfo, Plan
 from ..system.device import LOGITS_PER_CHUNK
 from ..system.machine import Machine
@@ -239,21 +242,34 @@ def _to_step(job: Job, work: Workload, machine: Machine, gradients: float) -> fl
 
 
 def _to_calibrate(job: Job, algorithm: str | None, machine: Machine) -> float:
-    """Return the peak of a pass that holds the embedding, the head, one block and its layers' statistics."""
+    """Return the peak of a pass that holds the embedding, the head, two blocks, and the statistics of one."""
     model, method = job.model, algorithm_named(algorithm)
-    held = (model.outside_blocks + model.largest_block) * model.itemsize
-    solving = observing = 0.0
-    for info in model.in_block.values():
-        *experts, rows, columns = info.shape
-        count = experts_at_once(info.shape) if experts else 1
-        hessians = count * columns**2 if method.solves_codes or job.plan.masks else 0
-        observing += 4 * hessians
-        # A Hessian is summed in float64, and then factorized. The ranks share out a layer's experts before that.
-        of_the_solver = 22 * hessians + (20 if method.reconstructs and not experts else 40) * count * rows * columns
-        solving = max(solving, 13 * hessians, of_the_solver / (machine.ranks if experts else 1))
+    held = (model.outside_blocks + 2 * model.largest_block) * model.itemsize
+    shapes = Counter(info.shape for info in model.in_block.values())  # layers of one shape may be solved as one
+    has_hessians = method.solves_codes or bool(job.plan.masks)
+    hessians = {shape: has_hessians * _matrices_at_once(shape) * shape[-1] ** 2 for shape in shapes}
+    ranks_share_rows = not job.plan.masks and all(spec.scales_within_rows for spec in job.plan.weights.values())
+    peaks: list[float] = [44 * _largest_outside_blocks(job)]
+    for shape, layers in shapes.items():
+        *experts, rows, columns = shape
+        # Reconstruction observes a few layers at a time, and the other methods a whole block.
+        observed = [other for other in shapes if other[-1] == columns or not method.reconstructs]
+        statistics = 4 * sum(hessians[other] * shapes[other] for other in observed)
         if method.reconstructs and not experts:
-            held += output_hessian_bytes(rows)
-    return held + max(observing + solving, 44 * _largest_outside_blocks(job))
+            held += layers * output_hessian_bytes(rows)
+            statistics += 8 * rows * columns * (rows == model.width)  # the drift that the layer is to correct
+        hessian = hessians[shape] / (machine.ranks if experts else 1)  # the ranks share out a layer's experts
+        weights = layers * _matrices_at_once(shape) * rows * columns
+        summing = 10 * hessians[shape]  # in float64
+        factorizing = 13 * hessian
+        solving = 4 * hessian + 8 * hessian * min(COLUMNS_PER_PRODUCT / columns, 1)  # its factor, and a part in float64
+        solving += 40 * weights / (machine.ranks if experts or ranks_share_rows else 1)
+        peaks.append(statistics + max(summing, factorizing, solving))
+    return held + max(peaks)
+
+
+def _matrices_at_once(shape: Shape) -> int:
+    return experts_at_once(shape) if len(shape) > 2 else 1
 
 
 def _to_measure_sensitivity(job: Job, machine: Machine) -> float:

@@ -13,7 +13,7 @@ from .column_loop import Rounder, round_in_turn
 from .formats import Format
 from .gptq import COLUMNS_PER_BATCH
 
-_COLUMNS_PER_PRODUCT = 2048  # where the order does not matter: this bounds a float64 copy of the Hessian's rows
+COLUMNS_PER_PRODUCT = 2048  # where the order does not matter: this bounds a float64 copy of the Hessian's rows
 
 
 def coordinate_descent(
@@ -65,7 +65,7 @@ def coordinate_descent(
         quantized = rounder.fake_quantize(weight.float())
 
     # The codes are now final. Each weight goes to its best value, if that has the same code.
-    for columns in _slices(shape[-1], _COLUMNS_PER_PRODUCT):
+    for columns in _slices(shape[-1], COLUMNS_PER_PRODUCT):
         best = rounder.of(columns).pruned_and_cast(best_values(columns))
         has_same_code = rounder.of(columns).fake_quantize(best) == quantized[:, columns]
         weight[:, columns] = best.where(has_same_code, weight[:, columns])
