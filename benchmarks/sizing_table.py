@@ -45,7 +45,7 @@ def measure(python: str, folder: Path, model: str, gpus: int, command: str) -> d
     on_the_mock = [sys.executable, MOCK / "run.py", "--gpus", str(gpus), "--report", folder, python]
     with result.with_suffix(".log").open("w") as log:
         subprocess.run([*on_the_mock, *words], check=True, stdout=log, stderr=log)
-    sizes = {"estimate": parse_size(re.search(r"Memory per rank: about ([\d.]+ .B)", said)[1])}
+    sizes = {"estimate": parse_size(re.search(r"tensors: about ([\d.]+ .B)", said)[1])}
     sizes["peak"] = json.loads((folder / "rank-0.json").read_text())["peak_allocated"]
     result.write_text(json.dumps(sizes))
     return sizes

@@ -39,7 +39,7 @@ def train(model: Path, ranks: int, data: Path, out: Path) -> tuple[float, float]
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node", str(ranks)]
     subprocess.run([*launcher, *command], check=True, stdout=subprocess.DEVNULL)
     peak = json.loads((out / "metrics.json").read_text())["peak_memory_gb"]
-    return as_gigabytes(*re.search(r"Memory per rank: about ([\d.]+) (.)B", described).groups()), peak
+    return as_gigabytes(*re.search(r"tensors: about ([\d.]+) (.)B", described).groups()), peak
 
 
 def main() -> None:

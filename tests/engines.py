@@ -188,12 +188,11 @@ class Ollama:
 
     def create(self, folder):
         """Run the card's command, up to where it would begin to chat, and return the model's name."""
-        [command] = re.findall(
-            r"^    (\(cd .*) && ollama run (\S+)\)$", (folder / "README.md").read_text(), re.MULTILINE
-        )
-        said = subprocess.run(f"{command[0]})", shell=True, cwd=folder, env=self.environment, capture_output=True)
+        card = (folder / "README.md").read_text()
+        [(create, name)] = re.findall(r"^    (ollama create .*) && ollama run (\S+)$", card, re.MULTILINE)
+        said = subprocess.run(create, shell=True, cwd=folder, env=self.environment, capture_output=True)
         assert said.returncode == 0, said.stderr
-        return command[1]
+        return name
 
     def chat(self, name, messages, options=None, **more):
         options = {"num_thread": 1, "num_ctx": 2048} | (options or {})

@@ -182,7 +182,10 @@ def test_the_dry_run_counts_calibrations_activations_and_a_mask(tmp_path):
     def sizes(*flags):
         flags += ("--quant_cfg", "INT4_W", "--model_max_length", 8192, "--do_eval", "false", "--dry_run")
         said = stage("qat", model, data, tmp_path / "out", *flags, "--own_text_share", 0, "--num_gpus", 1).stdout
-        return [parse_size(re.search(rf"([.\d]+ .B) {what}", said)[1]) for what in ("in host memory", "to train")]
+        return [
+            parse_size(re.search(rf"([.\d]+ .B) {what}", said)[1])
+            for what in ("in the machine's main memory", "to train")
+        ]
 
     on_host, by_boundaries = sizes()
     assert on_host == pytest.approx(4 * 8 * 8192 * 1024 * 2, rel=0.01)

@@ -6,6 +6,7 @@ it is left out with a warning when it is reached.
 
 import hashlib
 import random
+import re
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -28,6 +29,8 @@ from .tokenizing import EncodedRow, Encoder, TokenFile, cached_tokens, digest
 # Without evaluation data, one row in 20 is held out, and at most 256.
 _HOLD_OUT_ONE_IN = 20
 _MOST_HELD_OUT = 256
+_FEW_EVALUATION_ROWS = 10
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _GOLDEN_RATIO = 0.6180339887498949  # its fractional part
 
 
@@ -150,7 +153,7 @@ def describe_document(document: Document, tokenizer: Any) -> str:
     for has_label, span in groupby(tokens, key=lambda pair: pair[1]):
         text = tokenizer.decode([token for token, _ in span])
         shown += f"⟦{text}⟧" if has_label else text
-    return shown
+    return _CONTROL_CHARACTER.sub(lambda found: ascii(found[0])[1:-1], shown)  # or a terminal would obey them
 
 
 def _check_settings(settings: DataSettings) -> None:
@@ -316,6 +319,8 @@ def _notes(settings: DataSettings, train: _Parts, evaluation: _Parts) -> Iterato
         if parts and _size(parts) < settings.eval_size:
             where = f" in {parts[0].source.name}" if len(eval_sets) > 1 else ""
             yield f"--eval_size {settings.eval_size} is lowered to the {_size(parts):,} rows that there are{where}"
+    if not (eval_is_given or settings.eval_size) and 0 < _size(evaluation) < _FEW_EVALUATION_ROWS:
+        yield "so few rows are held out that the run's figures will be rough. For better ones, give an --eval_dataset"
     if train and evaluation:
         duplicates = np.isin(_column(evaluation, "digest"), _column(train, "digest")).sum()
         if duplicates:

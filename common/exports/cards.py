@@ -70,11 +70,11 @@ def _describe(flags: dict[str, Any]) -> str:
     """Say what a run did, on which data, and with which settings."""
     work = [f"pruned to {flags['sparsity']} by {flags['prune_algorithm']}"] if flags.get("sparsity") else []
     work += [f"trained unquantized for {flags['quantize_after']} steps"] if flags.get("quantize_after") else []
-    work += [f"calibrated by {flags['calib_algorithm']}"] if flags.get("calib_algorithm") else []
+    work += [f"quantized by the {flags['calib_algorithm']} algorithm"] if flags.get("calib_algorithm") else []
     if flags.get("do_train"):
         teacher = "the original" if flags["teacher_model"] == "self" else "a teacher"
-        work.append(f"distilled from {teacher}" if flags["teacher_model"] else "trained on labels")
-    sentence = _text(f"{', '.join(work or ['evaluated']).capitalize()}, on {_data(flags)}.")
+        work.append(f"distilled from {teacher}" if flags["teacher_model"] else "fine-tuned")
+    sentence = _text(f"{', then '.join(work or ['evaluated']).capitalize()}. Data: {_data(flags)}.")
     return f"{sentence} Settings: {_settings(flags)}." if flags.get("do_train") else sentence
 
 

@@ -46,7 +46,8 @@ def check(model: CodedModel) -> list[str]:
     layers = {name: layer for name, layer in model.in_matrices.layers.items() if layer.weight}
     if odd := [name for name, layer in layers.items() if not _settings(layer)]:
         problem = f"--format mlx cannot hold {layers[odd[0]].weight} in {name_some(odd)}"
-        raise UserError(f"{problem}: it holds only linear layers of integers, in groups that 32 divides. Use INT4_W.")
+        why = "it holds only linear layers of integers, whose group size is a multiple of 32"
+        raise UserError(f"{problem}: {why}. Use INT4_W.")
     experts = [layer for layer in model.layers.values() if layer.kind == "expert"]
     if model.in_matrices.taken_apart or len({layer.weight for layer in experts}) > 1:
         fix = "Calibrate with --ignore experts."

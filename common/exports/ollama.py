@@ -91,4 +91,5 @@ def commands(model: CodedModel, folder: str) -> list[str]:
     words = re.findall(r"[a-z0-9]+(?:\.[0-9]+)?", f"{model.public_name} {model.plan.quant_cfg or ''}".lower())
     name = f"{'-'.join(words)[:60].strip('-.') or 'model'}-{model.checksum:08x}"
     commands = f"ollama create {name} && ollama run {name}"
-    return [commands if folder == "." else f"(cd {shlex.quote(folder)} && {commands})"]
+    in_folder = commands if folder == "." else f"(cd {shlex.quote(folder)} && {commands})"
+    return ["# or, while `ollama serve` is running:", in_folder]

@@ -143,7 +143,7 @@ def write_comparison(folder: Path, scores: list[Score], questions: list[dict[str
     sections = ["# A comparison of models", code_block(table(scores))]
     sections += [f"![Quality against size]({PICTURE})"] if draws else []
     if differences:
-        explanation = "Each is followed by half the width of its 95% interval. One that is smaller may be noise."
+        explanation = "A difference that is smaller than the number after its ± may be chance (a 95% interval)."
         sections += ["## Differences", explanation, code_block(_table_of_pairs(differences))]
     (folder / TABLE).write_text("\n\n".join(sections) + "\n", encoding="utf-8")
 

@@ -101,10 +101,8 @@ def _legend(columns: list[str], steps: int, settings: dict[str, Any]) -> list[st
 def _describe_cost(metrics: dict[str, Any]) -> str:
     steps = f"{metrics['steps']} steps at {metrics['tokens_per_second']:,.0f} tokens/s. " if metrics["steps"] else ""
     memory = f"A process used at most {roughly(metrics['peak_memory_gb'] * 1e9)} of memory."
-    layers = (
-        f"Of the weights in the blocks, {metrics['quantized']:.1%} are quantized and {metrics['sparsity']:.1%} pruned."
-    )
-    return f"{steps}{memory} {layers}"
+    pruned = f" and {metrics['sparsity']:.1%} pruned" if metrics["sparsity"] else ""
+    return f"{steps}{memory} Of the attention and MLP weights, {metrics['quantized']:.1%} are quantized{pruned}."
 
 
 def _entry(value: float | None) -> str:

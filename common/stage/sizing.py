@@ -64,8 +64,9 @@ def describe_needs(run: Run) -> str:
     phases = {"calibrate": needs.calibrating, "evaluate and save": needs.evaluating, "train": needs.training}
     by_phase = ", ".join(f"{roughly(size)} to {phase}" for phase, size in phases.items() if size)
     checkpoint = f" A checkpoint takes {roughly(disk.checkpoint)}." if run.flags.do_train else ""
+    on_host = f" It also keeps {roughly(needs.on_host)} in the machine's main memory." if needs.on_host else ""
     return (
-        f"Memory per rank: about {roughly(needs.peak)} ({by_phase}), and {roughly(needs.on_host)} in host memory.\n"
+        f"Memory for each process's tensors: about {roughly(needs.peak)} ({by_phase}).{on_host}\n"
         f"  {_describe_machine(machine)} To plan for another machine, pass --num_gpus and --device_memory.\n"
         f"Disk: about {roughly(disk.fullest)}.{checkpoint}"
     )

@@ -167,7 +167,7 @@ def _choose_final_weights(run: Run, model: LanguageModel, progress: Progress, ch
 
 def _blocks_to_compile(run: Run, model: LanguageModel, teacher: FrozenModel | None) -> list[torch.nn.Module]:
     reason = _why_eager(run, model)
-    say(f"torch.compile is not applied to whole blocks, since {reason}." if reason else "The blocks are compiled.")
+    say(f"The blocks are not compiled, since {reason}." if reason else "The blocks are compiled.")
     models = [model, teacher.loaded()] if teacher and teacher.is_loaded else [model]
     compiled = [each for each in models if not _why_eager(run, each)]
     return [block for each in compiled for block in find_blocks(each.model)[1]]
@@ -186,4 +186,4 @@ def _why_eager(run: Run, model: LanguageModel) -> str | None:
     work = tokens * sum(tensor.numel() for tensor in model.tensors.values()) if device().type == "cpu" else 0
     if run.steps >= _STEPS_THAT_REPAY_COMPILING or work >= _WORK_THAT_REPAYS_COMPILING:
         return None
-    return None if "torch_compile" in run.flags.chosen else "the run is too short to repay that"
+    return None if "torch_compile" in run.flags.chosen else "compiling would take longer than it saves"

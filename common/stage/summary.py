@@ -6,7 +6,7 @@ from .own_text import has_only_own_text
 from .run import Run
 from .sizing import describe_needs
 
-_TOWARDS = {"labels": "the labels", "teacher": "the teacher", "original": "the original"}
+_TOWARDS = {"labels": "to predict the data", "teacher": "to match the teacher", "original": "to match the original"}
 
 
 def describe_work(run: Run) -> str:
@@ -42,7 +42,7 @@ def describe_work(run: Run) -> str:
 
 def _describe_training(run: Run) -> str:
     flags = run.flags
-    aim = f" towards {_TOWARDS[run.settings['towards']]}" if run.settings["towards"] else ""
+    aim = f" {_TOWARDS[run.settings['towards']]}" if run.settings["towards"] else ""
     steps = f"{run.steps} steps of {flags.global_batch_size} sequences"
     lines = [f"Training{aim}: {steps}. An epoch takes {run.training.steps_per_epoch} of those steps."]
     if flags.relative_rates:
@@ -51,7 +51,7 @@ def _describe_training(run: Run) -> str:
         warm_up = f", reached at step {run.training.warmup_steps}" if run.training.warmup_steps else ""
         lines.append(f"The peak learning rate is {flags.learning_rate:.3g}{warm_up}.")
         if run.plan.is_quantized:
-            lines.append(f"That of the quantization scales is {flags.scale_learning_rate:.3g}.")
+            lines[-1] += f" The quantization scales have a rate of their own, {flags.scale_learning_rate:.3g}."
     if flags.quantize_after:
         lines.append(f"The model is quantized only after step {flags.quantize_after} (--quantize_after).")
     elif "quantize_after" in flags.taken and run.calibration and not (run.teacher or run.plan.packed):

@@ -154,8 +154,8 @@ def progress_bar(label: str, total: int, done: int = 0, shown: bool = True, dela
     """Show a phase's progress and the time that is left, unless it ends within `delay` seconds."""
     options: dict[str, Any] = {"leave": False, "delay": delay}
     if not sys.stderr.isatty():  # a job's log keeps every refresh, so it gets few, a line each
-        count = "{n_fmt}/{total_fmt} [{elapsed}<{remaining}" if total else "{n_fmt} [{elapsed}"
-        line = "{desc}: " + count + "{postfix}]"
+        count = "{n_fmt} of {total_fmt} after {elapsed}, time left {remaining}" if total else "{n_fmt} after {elapsed}"
+        line = "{desc}: " + count + "{postfix}"
         options |= {"file": _LineByLine(), "bar_format": line, "mininterval": 30, "maxinterval": 600, "position": 0}
     return tqdm(desc=label, total=total, initial=done, disable=not (shown and is_main()), **options)
 

@@ -221,6 +221,19 @@ def test_held_out_rows_are_few_seeded_and_never_trained_on(tmp_path, size, held_
     assert len(prepare(tmp_path, path, evaluating=True, eval_size=1).eval) == 1
 
 
+def test_a_row_is_shown_without_the_characters_that_a_terminal_obeys(tmp_path):
+    [row] = shown(from_rows(tmp_path, [{"text": "a\x1b[2J\r\n\tcat"}]).train)
+    assert "a\\x1b[2J\\r\n\tcat" in row.replace("⟦", "")
+
+
+@pytest.mark.parametrize(
+    ("rows", "flags", "is_noted"), [(60, {}, True), (200, {}, False), (60, {"eval_size": 3}, False)]
+)
+def test_the_summary_says_if_few_rows_are_held_out(rows, flags, is_noted, tmp_path):
+    data = prepare(tmp_path, numbered(tmp_path / "rows.jsonl", rows), evaluating=True, **flags)
+    assert ("so few rows are held out" in data.summary) == is_noted
+
+
 def test_sizes_take_the_first_rows_and_read_no_further(tmp_path):
     path = numbered(tmp_path / "rows.jsonl", 10)
     path.write_text(path.read_text() + "broken")

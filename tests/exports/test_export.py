@@ -56,7 +56,7 @@ def test_an_export_keeps_all_that_is_not_a_weight_and_says_how_to_serve_it(stage
     assert yaml.safe_load(card.split("\n---")[0])["license"] == "apache-2.0"
     assert "# model, compressed-tensors" in card
     assert "weights INT4 in groups of 64, activations INT8 per token" in card
-    assert "rained on labels, on rows.jsonl. Settings: `max_steps` 2, " in card
+    assert "ine-tuned. Data: rows.jsonl. Settings: `max_steps` 2, " in card
     assert "`learning_rate` 0.001" in card
     assert stage.parent.name not in card
     assert f"| final | {final_loss(stage):.4f} |" in card
@@ -71,7 +71,7 @@ def test_the_card_of_a_hub_model_names_its_base(stage):
     served.record["stages"][0]["flags"] |= {"teacher_model": "self", "dataset": ["a/b"], "hub_datasets": ["a/b"]}
     card = exports.model_card(served, "gguf", [], [], None)
     assert yaml.safe_load(card.split("\n---")[0]).items() >= {"base_model_relation": "quantized"}.items()
-    assert "datasets:\n- a/b\n" in card and "on a/b." in card
+    assert "datasets:\n- a/b\n" in card and "Data: a/b." in card
 
 
 def test_a_checkpoint_exports_without_finishing_the_run(stage, tmp_path):

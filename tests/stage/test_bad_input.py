@@ -143,7 +143,7 @@ def test_a_dry_run_describes_the_run_and_writes_nothing(llama, tmp_path):
         "⟦It is 0.<|im_end|>⟧",
         "10 steps of 4 sequences",
         "12 layers: weights INT4 in groups of 64",
-        "Memory per rank",
+        "tensors: about",
         "Disk",
     ):
         assert words in result.stdout

@@ -66,5 +66,5 @@ def test_qats_own_loss_is_trained_on_without_a_dataset_too(llama, tmp_path):
     said = "return common.distillation_loss(model(batch), target, batch)"
     script = copy_of("qat.py", tmp_path, (said, f'{said} | {{"mine": batch.targets.new_ones(()).float()}}'))
     flags = ("--model_name_or_path", llama, "--output_dir", tmp_path / "out", *QUICK, "--train_size", 8)
-    assert "towards the original" in run(script, *flags, "--max_steps", 1).stdout
+    assert "to match the original" in run(script, *flags, "--max_steps", 1).stdout
     assert log(tmp_path / "out")[0]["mine"] == 1

@@ -26,7 +26,7 @@ def deep(tmp_path_factory):
 def planned(script, model, data, out, *flags):
     """What a dry run says, and the bytes that it expects."""
     said = stage(script, model, data, out, *flags, "--dry_run").stdout
-    return said, parse_size(re.search(r"Memory per rank: about ([\d.]+ .B)", said)[1])
+    return said, parse_size(re.search(r"tensors: about ([\d.]+ .B)", said)[1])
 
 
 def kilobytes(count):

@@ -63,7 +63,7 @@ def test_learning_the_scales_lowers_the_kl_and_keeps_the_codes(scheme, llama, mu
 )
 def test_integer_scales_move_by_the_same_share_of_a_step(script, flags, rate, llama, text, tmp_path):
     said = stage(script, llama, text, tmp_path / "out", "--quant_cfg", *flags, "--dry_run").stdout
-    assert f"and {rate} for the scales" in said
+    assert f"The quantization scales have a rate of their own, {rate}." in said
 
 
 @pytest.mark.parametrize(

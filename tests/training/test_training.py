@@ -21,7 +21,7 @@ def test_the_main_job_under_torchrun_with_nothing_but_a_model(llama, tmp_path):
     out, flags = tmp_path / "qat", ("--quant_cfg", "INT4_W_INT8_A", "--train_size", 24, "--eval_size", 6)
     result = torchrun("qat.py", "--model_name_or_path", llama, "--output_dir", out, *flags, ranks=2)
     assert "writes its own text" in result.stdout and "export.py" in result.stdout
-    assert "not applied to whole blocks, since the run is too short" in result.stdout
+    assert "not compiled, since compiling would take longer than it saves" in result.stdout
     assert "eagerly" not in result.stderr and "deprecated" not in result.stderr
     assert metrics(out)["steps"] == 3 and metrics(out)["quantized"] == 1 and 0 < metrics(out)["final"]["kl"] < 0.1
     assert {"README.md", "run.json", "nanoqat.json", "log.jsonl", "tokenizer.json"} <= {
