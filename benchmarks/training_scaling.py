@@ -26,7 +26,7 @@ FLAGS = "--quant_cfg INT4_W --calib_algorithm reconstruct --model_max_length 512
 def timed_stage():
     """qad.py, with a clock around calibration and around training."""
     flags = common.parse_flags(qad.Flags)
-    run = common.open_run(flags)
+    run = common.open_run(flags, towards="original")
     began = time.monotonic()
     common.calibrate(run)
     calibration = time.monotonic() - began
@@ -44,7 +44,8 @@ def timed_stage():
 
 def measure(folder, blocks, **sizes):
     paths = {"model_name_or_path": make_model(folder / f"{blocks}-blocks", 256, blocks), "output_dir": folder / "out"}
-    settings = sizes | paths | {"dataset": folder / "rows.jsonl", "do_eval": False, "torch_compile": False}
+    settings = sizes | paths | {"dataset": folder / "rows.jsonl", "own_text_share": 0}
+    settings |= {"do_eval": False, "torch_compile": False}
     command = [sys.executable, __file__, *FLAGS.split(), *(f"--{name}={value}" for name, value in settings.items())]
     subprocess.run([*command, "--overwrite_output_dir"], check=True, stdout=subprocess.DEVNULL)
     metrics = json.loads((folder / "out" / "metrics.json").read_text())

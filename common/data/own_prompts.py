@@ -8,7 +8,7 @@ from ..model.batch import IGNORED
 from ..system.errors import UserError
 from ..system.ranks import warn
 from .chat import ChatTemplate
-from .rows import Conversation, added_prefix
+from .rows import Conversation, added_prefix, check_token_id
 
 # Each is filled with a word of the vocabulary and with numbers, so that thousands of prompts still differ.
 _LANGUAGES = (
@@ -39,11 +39,13 @@ _KINDS = [None, None, _LANGUAGES, _CODE, _ARITHMETIC, _ARITHMETIC, _REQUESTS, _R
 class Prompts:
     """Makes prompts for documents of `length` tokens, of which the model writes at least a quarter."""
 
-    def __init__(self, tokenizer: Any, length: int) -> None:
+    def __init__(self, tokenizer: Any, vocab_size: int, length: int) -> None:
         self.tokenizer = tokenizer
+        self.vocab_size = vocab_size
         self.length = length
         self.prefix = added_prefix(tokenizer)[: length - 2]
         self.ordinary = sorted(set(range(len(tokenizer))) - set(tokenizer.added_tokens_decoder))  # no special tokens
+        check_token_id(max(self.prefix + self.ordinary), vocab_size)
         self.template = cache(self._template)
 
     def __call__(self, fraction: float, token: int) -> list[int]:
@@ -66,6 +68,7 @@ class Prompts:
         if template:
             text = template.prompt(_conversation(text, tool))
         ids = self.tokenizer(text, add_special_tokens=False)["input_ids"]
+        check_token_id(max(ids), self.vocab_size)  # a chat template has added tokens
         if ids[: len(self.prefix)] == self.prefix:
             ids = ids[len(self.prefix) :]
         most_tokens = max(self.length * 3 // 4 - len(self.prefix), 1)

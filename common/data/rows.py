@@ -316,6 +316,15 @@ def _tokens(values: dict[str, Any], vocab_size: int) -> Document:
     return Document(ids[is_real], labels[is_real])
 
 
+def check_token_id(token: int, vocab_size: int) -> None:
+    """Refuse a token of the tokenizer's that the model has no embedding for."""
+    if token >= vocab_size:
+        raise UserError(
+            f"the tokenizer gives the id {token}, outside the model's vocabulary (0 to {vocab_size - 1}). "
+            "Resize the model's embeddings, or use the tokenizer that belongs to it."
+        )
+
+
 def added_prefix(tokenizer: Any) -> list[int]:
     """Return the tokens that the tokenizer puts before every text: a beginning-of-text token, or none."""
     usual = tokenizer("a")["input_ids"]

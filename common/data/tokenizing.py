@@ -25,7 +25,7 @@ from ..system.files import sync
 from ..system.ranks import progress_bar, stop_alone_if_requested
 from .chat import ChatTemplate
 from .files import Records, broken
-from .rows import Columns, Conversation, LeftOut, Passage, Remark, added_prefix, kept_columns, parse_row
+from .rows import Columns, Conversation, LeftOut, Passage, Remark, added_prefix, check_token_id, kept_columns, parse_row
 from .served_turns import render_as_served
 
 READER_VERSION = 2  # raise this when the same row would give other tokens or labels
@@ -217,11 +217,7 @@ class Encoder:
         if (labels == IGNORED).all():
             reason = f"with no label within --model_max_length {self.max_length}" if truncated else "with no label"
             return EncodedRow(number, pending.place, LeftOut(reason))
-        if ids.max() >= self.vocab_size:
-            raise UserError(
-                f"the tokenizer gives the id {ids.max()}, outside the model's vocabulary (0 to "
-                f"{self.vocab_size - 1}). Resize the model's embeddings, or use the tokenizer that belongs to it."
-            )
+        check_token_id(ids.max(), self.vocab_size)
         kept = kept_columns(pending.record, self.keep) if self.keep else {}
         document = Document(ids, labels, kept)
         return EncodedRow(number, pending.place, document, truncated, pending.origin, pending.notices)

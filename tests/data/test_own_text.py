@@ -14,7 +14,7 @@ from common.stage.calibrating import samples_to_calibrate
 
 
 def beginnings(tokenizer, length):
-    prompts = Prompts(tokenizer, length)
+    prompts = Prompts(tokenizer, len(tokenizer), length)
     return [prompts(row / 300, prompts.ordinary[row]) for row in range(300)]
 
 
@@ -177,3 +177,13 @@ sys.setprofile(note)
             run(mine, *arguments(llama, None, tmp_path / str(length), *flags), ranks=2).stdout.count("collective")
         )
     assert counts[0] == counts[1] > 0
+
+
+@pytest.mark.parametrize(("vocabulary", "token"), [(300, 319), (320, 320)], ids=["ordinary", "in the template"])
+def test_a_prompts_token_without_an_embedding_is_refused(vocabulary, token, tmp_path):
+    tokenizer = tiny.make_tokenizer(tiny.CHAT_TEMPLATE + "<|new|>")
+    tokenizer.add_tokens("<|new|>", special_tokens=True)
+    model = tiny.make_model(tmp_path / "model", tokenizer=tokenizer, vocab_size=vocabulary)
+    flags = ("--quant_cfg", "INT4_W", "--cache_dir", tmp_path)
+    result = stage("calibrate", model, None, tmp_path / "out", *flags, ranks=2, ok=False)
+    assert_refused(result, f"the id {token}, outside the model's vocabulary", "Resize")
