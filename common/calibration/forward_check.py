@@ -18,13 +18,16 @@ from .block_runner import BlockRunner, load_outside_blocks, materialize
 
 
 @torch.no_grad()
-def check_block_by_block_forward(model: Any, plan: Plan, read: Reader) -> None:
+def check_block_by_block_forward(model: Any, plan: Plan, read: Reader, will_be_packed: bool) -> None:
     """Raise a UserError if the model cannot be calibrated one block at a time, or is not causal.
 
     `model` has its parameters on the meta device, and is used up. No more than one block is ever in memory.
     """
     for layer in prepare_model(model, plan).values():
         layer.fake_quant_enabled = False
+        if will_be_packed and layer.spec:
+            # Projection refuses an input that was cast to the dtype of packed codes. float16 shows that now.
+            layer.weight = nn.Parameter(layer.weight.half(), requires_grad=False)
     ids = torch.arange(3, 19)[None]
     ids_with_other_end = torch.cat([ids[:, :8], ids[:, 8:] + 16], 1)
     runner = BlockRunner(model, [ids, ids_with_other_end])

@@ -25,6 +25,7 @@ from ..quant.formats import Shape
 from ..quant.packing import packed_width, stored_codes
 from ..quant.plan import LayerInfo, Plan
 from ..quant.quantizers import dequantize, fake_quantize_activations, fake_quantize_weight, learned_scale
+from ..system.errors import UserError
 from ..system.shards import gathered
 from .matmul import linear, needs_upcast, upcast
 
@@ -50,6 +51,7 @@ class Projection(nn.Module):
         """Make the parameters that `plan` gives the layer `name`, on the meta device. Loading fills them in."""
         super().__init__()
         *experts, rows, columns = info.shape
+        self.short_name = name.rpartition(".")[2]
         self.shape = info.shape
         self.out_features = rows
         self.in_features = columns
@@ -154,6 +156,7 @@ class Projection(nn.Module):
             gradient checkpointing                        it is kept only while its block is recomputed
             otherwise                                     the backward pass fake-quantizes it again
         """
+        x = self._as_served(x)
         quantized_x = self.fake_quantized_activations(x)
         weight = self.fake_quantized_weight() if self.keeps_weight_for_backward else None  # None: `_operands` makes it
 
@@ -162,6 +165,15 @@ class Projection(nn.Module):
         if torch.is_grad_enabled() and operands_are_copies:
             return self._forward_recomputing(x, expert_ends, quantized_x, weight)
         return self._forward(x, expert_ends, quantized_x, weight)
+
+    def _as_served(self, x: Tensor) -> Tensor:
+        """Undo a model's `x.to(layer.weight.dtype)`, since our `weight` may be a float32 master, or packed codes."""
+        if x.dtype not in (self.dtype, torch.float32):
+            raise UserError(
+                f"This model casts the input of {self.short_name} to a weight's dtype, and --compress packs weights "
+                "into integers. Give that weight's layer to --ignore, or leave out --compress."
+            )
+        return x.to(self.dtype)
 
     def _forward(self, x: Tensor, expert_ends: Tensor | None, quantized_x: Tensor, weight: Tensor | None) -> Tensor:
         return self._multiply(x, expert_ends, *self._operands(quantized_x, weight))

@@ -16,6 +16,9 @@ class WrappingProjection(Projection):
 
     wrapped: nn.Module  # without its weight and bias
 
+    def _as_served(self, x: Tensor) -> Tensor:
+        return x  # token ids, or a router's float32
+
     def _forward(self, x: Tensor, expert_ends: Tensor | None, quantized_x: Tensor, weight: Tensor | None) -> Tensor:
         if self.kind == "embedding" and x.is_floating_point():  # not token ids: a TiedHead calls it as a linear layer
             return super()._forward(x, expert_ends, quantized_x, weight)

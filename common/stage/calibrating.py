@@ -61,7 +61,7 @@ def _write_blocks(run: Run, calibration: Calibration) -> None:
     source, layers = run.fine_tuned or run.input, run.input.layer_infos
     plan = replace(run.plan, packed=False, adapter=None)
     read = with_fresh_tensors(source.read, source.plan, plan, layers, run.flags.seed)
-    on_main(lambda: check_block_by_block_forward(empty_model(run.config, source.access), plan, read))
+    on_main(lambda: check_block_by_block_forward(empty_model(run.config, source.access), plan, read, run.plan.packed))
 
     finished: list[Reader] = []  # the blocks of an interrupted pass, which later blocks' inputs go through
     if calibration.is_sequential and (

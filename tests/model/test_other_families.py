@@ -105,6 +105,23 @@ def test_an_unusual_structure_computes_what_it_did(family, text, scored, scored_
     assert plain_loss(served, scored_rows) == pytest.approx(metrics(out)["final"]["loss"], rel=2e-3)
 
 
+@pytest.mark.parametrize(("family", "layer"), [("deepseek_v32", "weights_proj"), ("ergo", "o_proj")])
+def test_a_model_that_casts_to_a_weights_dtype_is_served_as_trained(family, layer, text, scored, scored_rows, tmp_path):
+    model, out = tmp_path / "model", tmp_path / "out"
+    model_class = shrunk.make_model(model, family)
+    flags = (*TWO_STEPS, "--group_size", 16, "--eval_dataset", scored)
+    stage("qad", model, text, out, *flags)
+    served = model_class.from_pretrained(export(out, tmp_path / "plain", "--format", "bf16"))
+    assert plain_loss(served, scored_rows) == pytest.approx(metrics(out)["final"]["loss"], rel=2e-3)
+
+    qlora = ("--lora", "--compress")
+    assert_refused(stage("qad", model, text, tmp_path / "packed", *flags, *qlora, ok=False), "dtype", "--ignore")
+    assert not list(tmp_path.glob("packed/start/*"))
+    assert_refused(stage("qad", out, text, tmp_path / "later", "--max_steps", 1, *qlora, ok=False), "dtype")
+    stage("qad", model, text, tmp_path / "ignored", *flags, *qlora, "--ignore", layer)
+    assert metrics(tmp_path / "ignored")["final"]["kl"] < 2 * metrics(out)["start"]["kl"]
+
+
 def test_a_model_whose_blocks_share_weights_is_refused_at_the_start(text, tmp_path):
     shrunk.make_model(tmp_path / "model", "zamba", layers_block_type=["hybrid", "mamba"] * 2)
     result = stage("calibrate", tmp_path / "model", text, tmp_path / "out", "--quant_cfg", "INT4_W", ok=False)
