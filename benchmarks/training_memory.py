@@ -12,6 +12,10 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from common.system.sizes import parse_size
+
 QAT = Path(__file__).parent.parent / "qat.py"
 
 
@@ -25,10 +29,6 @@ def make_model(folder: Path, width: int, blocks: int) -> Path:
     return folder
 
 
-def as_gigabytes(amount: str, prefix: str) -> float:
-    return float(amount) * 1000 ** ("KMGT".index(prefix) - 2)
-
-
 def train(model: Path, ranks: int, data: Path, out: Path) -> tuple[float, float]:
     """The estimate and the peak, in GB on a rank."""
     flags = "--quant_cfg INT4_W --calib_algorithm max --max_steps 2 --do_eval false --torch_compile false"
@@ -39,7 +39,7 @@ def train(model: Path, ranks: int, data: Path, out: Path) -> tuple[float, float]
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node", str(ranks)]
     subprocess.run([*launcher, *command], check=True, stdout=subprocess.DEVNULL)
     peak = json.loads((out / "metrics.json").read_text())["peak_memory_gb"]
-    return as_gigabytes(*re.search(r"tensors: about ([\d.]+) (.)B", described).groups()), peak
+    return parse_size(re.search(r"tensors: about ([\d.]+ .B)", described)[1]) / 1e9, peak
 
 
 def main() -> None:

@@ -129,7 +129,7 @@ def _write_parts(
 ) -> None:
     """Have each rank sample one part in a round. Each round is stored, so an interrupted run goes on from there."""
     cache, length = _cache_of(source, flags), flags.picked(OwnText).length
-    prompts = Prompts(source.tokenizer, source.config.get_text_config().vocab_size, length)
+    prompts = Prompts(source.tokenizer, source.vocab_size, length)
     model = source.load_frozen(replace(flags.picked(LoadOptions), streams_blocks=False))
     rounds = [parts[start : start + world_size()] for start in range(0, len(parts), world_size())]
     with progress_bar("writing text", len(rounds) * length) as progress:

@@ -25,8 +25,7 @@ _FLAGS = {"input": "--model_name_or_path", "original": "the chain's first model"
 
 
 def read_data(flags: Settings, model: ModelFolder) -> Data:
-    vocabulary = model.config.get_text_config().vocab_size
-    return prepare_data(flags.picked(DataSettings), model.tokenizer, vocabulary, model.stop_tokens)
+    return prepare_data(flags.picked(DataSettings), model.tokenizer, model.vocab_size, model.stop_tokens)
 
 
 def _models(run: Run) -> dict[str, ModelFolder]:

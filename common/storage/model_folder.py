@@ -74,6 +74,11 @@ class ModelFolder:
         return {name: info for name, info in self.layer_infos.items() if info.role == "projection"}
 
     @property
+    def vocab_size(self) -> int:
+        """The number of tokens that have an embedding. The tokenizer may have fewer, or more."""
+        return self.config.get_text_config().vocab_size
+
+    @property
     def width(self) -> int:
         """The hidden size, which is the number of inputs that most projections have."""
         return statistics.mode(info.shape[-1] for info in self.projections.values())

@@ -57,6 +57,6 @@ def test_the_first_screen_is_what_a_person_checks_and_run_json_has_the_rest(llam
         "--seed 3",
     ):
         assert words in screen
-    assert len(screen.splitlines()) < 24 and "adam_beta1" not in screen
+    assert len(screen.splitlines()) < 22 and "adam_beta1" not in screen
     settings = json.loads((tmp_path / "out/run.json").read_text())
     assert (settings["calib_algorithm"], settings["adam_beta1"]) == ("gptq", 0.9)
